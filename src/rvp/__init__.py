@@ -1,0 +1,1 @@
+"""RVP: run Docker images on the idle GPUs and CPUs of home PCs."""

@@ -1,0 +1,1 @@
+"""The program on a provider's PC."""

@@ -1,0 +1,1 @@
+"""The `rvp` command."""

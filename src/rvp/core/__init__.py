@@ -1,0 +1,1 @@
+"""Pure rules. No I/O: time, ids and randomness are arguments."""

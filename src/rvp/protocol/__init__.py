@@ -1,0 +1,1 @@
+"""What crosses the wire: the agent link and the REST API."""

@@ -1,0 +1,1 @@
+"""Images, and the isolation that a stranger's job runs in."""

@@ -1,0 +1,1 @@
+"""The platform: API, gateway and scheduler. Needs the `server` extra."""
