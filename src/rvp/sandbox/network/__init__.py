@@ -1,0 +1,1 @@
+"""A job's way to the internet, and to nothing else."""
