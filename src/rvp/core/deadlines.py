@@ -1,0 +1,38 @@
+"""The agent's rule for when a job must stop. It needs no server, so it holds offline too."""
+
+from dataclasses import dataclass
+
+from rvp.core.leases import STOP_NOTICE
+from rvp.core.lifecycle import Reason
+from rvp.core.units import to_ms
+
+NOTICE_MS = to_ms(STOP_NOTICE)
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """In run time: SIGTERM at `warn_ms`, SIGKILL at `kill_ms`."""
+
+    warn_ms: int
+    kill_ms: int
+    reason: Reason
+
+
+def funding_limit_ms(timeout_ms: int) -> int:
+    """The most run time that an attempt can need: its timeout, and the notice after it."""
+    return timeout_ms + NOTICE_MS
+
+
+def deadline(*, timeout_ms: int, funded_ms: int) -> Deadline:
+    """The notice falls inside the paid time, and takes at most a tenth of it."""
+    warn_ms = funded_ms - min(NOTICE_MS, funded_ms // 10)
+    if timeout_ms <= warn_ms:
+        return Deadline(timeout_ms, min(funding_limit_ms(timeout_ms), funded_ms), Reason.TIMED_OUT)
+    return Deadline(warn_ms, funded_ms, Reason.FUNDS_EXHAUSTED)
+
+
+def reason_out_of_funds(*, next_increment: int, available: int, budget_left: int | None) -> Reason:
+    """Names why an attempt reached the end of its hold. If money was there, the top-up did not reach it."""
+    if budget_left is not None and budget_left < next_increment:
+        return Reason.BUDGET_EXHAUSTED
+    return Reason.FUNDS_EXHAUSTED if available < next_increment else Reason.EVICTED

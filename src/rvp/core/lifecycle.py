@@ -1,0 +1,138 @@
+"""How an attempt's end decides its task, and how tasks decide their job."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import StrEnum
+
+
+class State(StrEnum):
+    """Of a task, and of a job."""
+
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+FINAL_STATES = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
+
+
+class Reason(StrEnum):
+    """Why an attempt ended."""
+
+    EXITED = "exited"
+    CRASHED = "crashed"
+    START_FAILED = "start_failed"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMED_OUT = "timed_out"
+    BUDGET_EXHAUSTED = "budget_exhausted"
+    FUNDS_EXHAUSTED = "funds_exhausted"
+    CANCELLED = "cancelled"
+    IMAGE_UNAVAILABLE = "image_unavailable"
+    ABUSE = "abuse"
+    SANDBOX_FAILED = "sandbox_failed"
+    HOST_LOST = "host_lost"
+    EVICTED = "evicted"
+    WITHDRAWN = "withdrawn"
+
+
+class Fault(StrEnum):
+    RENTER = "renter"
+    HOST = "host"
+    NOBODY = "nobody"
+
+
+class _Retry(StrEnum):
+    NEVER = "never"
+    COUNTED = "counted"  # On another machine, using up one of `retry.attempts`.
+    FREE = "free"
+
+
+_ENDINGS = {
+    Reason.EXITED: (Fault.RENTER, _Retry.NEVER),
+    Reason.CRASHED: (Fault.RENTER, _Retry.COUNTED),
+    Reason.START_FAILED: (Fault.RENTER, _Retry.NEVER),
+    Reason.OUT_OF_MEMORY: (Fault.RENTER, _Retry.NEVER),
+    Reason.TIMED_OUT: (Fault.RENTER, _Retry.NEVER),
+    Reason.BUDGET_EXHAUSTED: (Fault.RENTER, _Retry.NEVER),
+    Reason.FUNDS_EXHAUSTED: (Fault.RENTER, _Retry.NEVER),
+    Reason.CANCELLED: (Fault.RENTER, _Retry.NEVER),
+    Reason.ABUSE: (Fault.RENTER, _Retry.NEVER),
+    # A renter can name a registry that never answers, so a failed download counts against no machine.
+    Reason.IMAGE_UNAVAILABLE: (Fault.NOBODY, _Retry.NEVER),
+    Reason.SANDBOX_FAILED: (Fault.HOST, _Retry.COUNTED),
+    Reason.HOST_LOST: (Fault.HOST, _Retry.FREE),
+    Reason.EVICTED: (Fault.NOBODY, _Retry.FREE),
+    Reason.WITHDRAWN: (Fault.HOST, _Retry.FREE),
+}
+
+FIRST_RETRY_DELAY = timedelta(seconds=1)
+MAX_RETRY_DELAY = timedelta(minutes=5)
+# The signals that a faulty machine can cause: ILL, ABRT, BUS, FPE, KILL and SEGV.
+_CRASH_CODES = frozenset(128 + signal for signal in (4, 6, 7, 8, 9, 11))
+
+
+def fault_of(reason: Reason) -> Fault:
+    return _ENDINGS[reason][0]
+
+
+def reason_for_exit(code: int | None, *, out_of_memory: bool, stopped_for: Reason | None) -> Reason:
+    """A job that was told to stop ended for that reason, whatever its code: it may have quit half done."""
+    if stopped_for:
+        return stopped_for
+    if out_of_memory and code != 0:
+        return Reason.OUT_OF_MEMORY
+    if code is None:
+        return Reason.SANDBOX_FAILED
+    return Reason.CRASHED if code in _CRASH_CODES else Reason.EXITED
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What becomes of a task."""
+
+    state: State
+    reason: Reason | None  # None while it goes on.
+    failures: int
+    delay: timedelta = timedelta()
+    avoid_machine: bool = False
+
+
+def stopped_state(reason: Reason) -> State:
+    return State.CANCELLED if reason is Reason.CANCELLED else State.FAILED
+
+
+def after_attempt(
+    reason: Reason,
+    exit_code: int | None,
+    *,
+    failures: int,
+    max_attempts: int,
+    on_error: bool,
+    job_stopped_for: Reason | None,
+    transient: bool = False,
+) -> Outcome:
+    """`transient` says that the cause may pass, as when a registry could not be reached."""
+    if reason is Reason.EXITED and exit_code == 0 and job_stopped_for is not Reason.ABUSE:
+        return Outcome(State.SUCCEEDED, reason, failures)
+    if job_stopped_for:
+        return Outcome(stopped_state(job_stopped_for), job_stopped_for, failures)
+    worth_a_retry = (reason is Reason.EXITED and on_error) or (
+        reason is Reason.IMAGE_UNAVAILABLE and transient
+    )
+    retry = _Retry.COUNTED if worth_a_retry else _ENDINGS[reason][1]
+    if retry is _Retry.FREE:
+        return Outcome(State.QUEUED, None, failures)
+    if retry is _Retry.COUNTED and failures + 1 < max_attempts:
+        delay = min(FIRST_RETRY_DELAY * 2**failures, MAX_RETRY_DELAY)
+        return Outcome(State.QUEUED, None, failures + 1, delay, avoid_machine=True)
+    return Outcome(stopped_state(reason), reason, failures + 1)
+
+
+def job_state(task_states: Collection[State]) -> State:
+    """A job is as lively as its liveliest task, and succeeds when every task does."""
+    order = (State.RUNNING, State.STARTING, State.QUEUED, State.CANCELLED, State.FAILED, State.SUCCEEDED)
+    return next(state for state in order if state in task_states)

@@ -1,0 +1,1 @@
+"""Choosing machines for tasks: filter, score and pick."""

@@ -1,0 +1,178 @@
+"""The job file: what a renter asks for, with its defaults and limits."""
+
+import difflib
+import re
+import shlex
+from datetime import timedelta
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from rvp.core.errors import InvalidInputError
+from rvp.core.fields import (
+    Amount,
+    BitRate,
+    Cores,
+    Duration,
+    Line,
+    Name,
+    Size,
+    Text,
+    between,
+    listed,
+    scalar_text,
+)
+from rvp.core.image_reference import parse_reference
+from rvp.core.kinds import Isolation, Network
+from rvp.core.units import GIB, MIB, TIB, format_bit_rate, format_duration, format_size
+
+DEFAULT_TIMEOUT = timedelta(hours=24)
+MAX_TIMEOUT = timedelta(days=90)
+MAX_GPUS = 16
+MAX_STRINGS = 1000  # Arguments, and variables.
+MAX_STRING_BYTES = 128_000  # Linux refuses an argument or variable of 128 KiB.
+MAX_COMMAND_BYTES = 256 * 1024  # All arguments and variables together.
+
+
+def _split(value: object) -> object:
+    """A command given as one text is split as a shell would, but runs without one."""
+    if not isinstance(value, str):
+        return value
+    if len(value) > MAX_COMMAND_BYTES:
+        raise InvalidInputError(f"is longer than {format_size(MAX_COMMAND_BYTES)}")
+    try:
+        return shlex.split(value)
+    except ValueError as error:
+        raise InvalidInputError(f"cannot be split into arguments: {str(error).lower()}") from None
+
+
+def _image(text: str) -> str:
+    parse_reference(text.strip())
+    return text.strip()
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[^=\s]{1,256}", name):
+        raise InvalidInputError(
+            f"{name[:40]!r} is not a variable name: use 1 to 256 characters, no '=' or space"
+        )
+    return name
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise InvalidInputError(f"{path!r} must be an absolute path")
+    return path
+
+
+def _cuda_version(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,2})?", text):
+        raise InvalidInputError(f"{text[:20]!r} is not a CUDA version, such as 12.4")
+    return text
+
+
+Arguments = Annotated[list[Text], Field(max_length=MAX_STRINGS), BeforeValidator(_split)]
+Names = Annotated[list[Name], Field(max_length=50), BeforeValidator(listed)]
+RunTime = Annotated[Duration, between(timedelta(seconds=1), MAX_TIMEOUT, format_duration)]
+
+
+class Strict(BaseModel):
+    """Input in which an unknown key is an error, since it is most likely a misspelt one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        for key in data.keys() - cls.model_fields.keys():
+            close = difflib.get_close_matches(str(key)[:100].lower(), cls.model_fields, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(cls.model_fields)}"
+            context = {"key": ascii(key)[1:-1][:100], "hint": hint}
+            raise PydanticCustomError("unknown_key", "unknown key '{key}'; {hint}", context)
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class GpuRequest(Strict):
+    model: Names = []
+    count: Annotated[int, between(1, MAX_GPUS)] = 1
+    memory: Annotated[Size, between(MIB, TIB, format_size)] | None = None
+    cuda: Annotated[str, BeforeValidator(scalar_text), AfterValidator(_cuda_version)] | None = None
+
+
+class Resources(Strict):
+    """A zero below stands for "not given"; validation replaces it with the default for the GPU count."""
+
+    gpu: GpuRequest | None = None
+    cpus: Annotated[Cores, between(0.1, 1024.0, "{:g}".format)] = 0
+    memory: Annotated[Size, between(64 * MIB, 16 * TIB, format_size)] = 0
+    disk: Annotated[Size, between(64 * MIB, 16 * TIB, format_size)] = 0
+    shm_size: Annotated[Size, between(MIB, 16 * TIB, format_size)] | None = None
+    bandwidth: Annotated[BitRate, between(10**5, 10**12, format_bit_rate)] | None = None
+
+    @model_validator(mode="after")
+    def _defaults(self) -> Self:
+        gpus = self.gpu_count
+        self.cpus = self.cpus or (4.0 * gpus or 1.0)
+        self.memory = self.memory or (12 * gpus or 1) * GIB
+        self.disk = self.disk or (50 * gpus or 10) * GIB
+        if self.shm_size and self.shm_size > self.memory:
+            raise InvalidInputError("shm_size counts as memory, so it cannot be larger; raise memory")
+        return self
+
+    @property
+    def gpu_count(self) -> int:
+        return self.gpu.count if self.gpu else 0
+
+    @property
+    def millicores(self) -> int:
+        return round(self.cpus * 1000)
+
+
+class Retry(Strict):
+    attempts: Annotated[int, between(1, 20)] = 3
+    on_error: bool = False
+    grace: Annotated[Duration, between(timedelta(seconds=6), timedelta(hours=1), format_duration)] | None = (
+        None
+    )
+
+
+class Requirements(Strict):
+    """The part of a job that decides where it may run."""
+
+    resources: Resources = Field(default_factory=Resources)
+    region: Names = []
+    duration: RunTime | None = None
+    max_price: Amount | None = None
+    network: Network = Network.INTERNET
+    isolation: Isolation = Isolation.CONTAINER
+
+
+class JobSpec(Requirements):
+    image: Annotated[Line, AfterValidator(_image)]
+    name: Name | None = None
+    command: Arguments | None = None
+    entrypoint: Arguments | None = None
+    workdir: Annotated[Line, AfterValidator(_absolute)] | None = None
+    user: Name | None = None
+    env: Annotated[
+        dict[Annotated[Text, AfterValidator(_variable_name)], Text], Field(max_length=MAX_STRINGS)
+    ] = {}
+    timeout: RunTime = DEFAULT_TIMEOUT
+    budget: Amount | None = None
+    retry: Retry = Field(default_factory=Retry)
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if "timeout" not in self.model_fields_set and self.duration:
+            self.timeout = min(max(DEFAULT_TIMEOUT, 2 * self.duration), MAX_TIMEOUT)
+        strings = [*(self.entrypoint or ()), *(self.command or ()), *map("=".join, self.env.items())]
+        sizes = [len(string.encode()) for string in strings]
+        if max(sizes, default=0) > MAX_STRING_BYTES or sum(sizes) > MAX_COMMAND_BYTES:
+            raise InvalidInputError(
+                f"an argument or variable may take {format_size(MAX_STRING_BYTES)}, and all together "
+                f"{format_size(MAX_COMMAND_BYTES)}; put larger data in the image"
+            )
+        return self
