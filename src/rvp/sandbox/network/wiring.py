@@ -1,0 +1,81 @@
+"""Plugging one job into the holder, and taking it out again."""
+
+import asyncio
+import socket
+import struct
+from collections.abc import Awaitable
+from contextlib import suppress
+
+from rvp.sandbox.network import netlink, rules
+from rvp.sandbox.network.layout import MTU, TAP, Slot
+from rvp.sandbox.network.namespace import Namespace
+from rvp.sandbox.spec import SandboxError
+
+MIN_BANDWIDTH_BPS = 8_000
+MAX_BANDWIDTH_BPS = 1_000_000_000_000
+
+_DELETE_CONNECTIONS = 0x102
+_CTA_MARK, _CTA_MARK_MASK = 8, 21
+
+
+async def plug(holder: Namespace, job: Namespace, slot: Slot, bandwidth_bps: int | None) -> None:
+    await _all(holder.nft(rules.add_job(slot)), _link(holder, job, slot, bandwidth_bps))
+
+
+async def unplug(holder: Namespace, slot: Slot) -> None:
+    """Any part may be missing: `plug` can fail half-way, and a link ends with its job's namespace."""
+    with suppress(SandboxError):
+        await _all(
+            holder.nft(rules.remove_job(slot)),
+            holder.ip(f"link delete {slot.device}"),
+            holder.tc(f"class delete dev {TAP} classid {slot.traffic_class}"),
+        )
+    with holder.entered():
+        channel = netlink.connect(netlink.NETFILTER)
+    await asyncio.to_thread(_forget_connections, channel, slot)
+
+
+async def _link(holder: Namespace, job: Namespace, slot: Slot, bandwidth_bps: int | None) -> None:
+    await holder.ip(
+        f"link add {slot.device} up mtu {MTU} type veth peer name eth0 mtu {MTU} netns {job.path}\n"
+        f"address add {slot.gateway}/30 dev {slot.device}\n"
+    )
+    # With no IPv6 address, programs do not try IPv6 at all.
+    with suppress(FileNotFoundError):
+        job.configure({"ipv6/conf/eth0/disable_ipv6": 1})
+    inside = job.ip(
+        f"link set lo up\naddress add {slot.address}/30 dev eth0\nlink set eth0 up\n"
+        f"route add default via {slot.gateway}\n"
+    )
+    await _all(inside, *([] if bandwidth_bps is None else [holder.tc(_shaping(slot, bandwidth_bps))]))
+
+
+def _shaping(slot: Slot, bandwidth_bps: int) -> str:
+    """Both queues are in the holder: downloads on the job's link, uploads on the way out."""
+    burst_bytes = min(max(bandwidth_bps // 8 // 100, 2 * MTU), 64 << 20)
+    queue_bytes = max(burst_bytes, 2 << 20)
+    rate = f"rate {bandwidth_bps}bit burst {burst_bytes}"
+    return (
+        f"qdisc add dev {slot.device} root tbf {rate} limit {queue_bytes}\n"
+        f"class replace dev {TAP} parent 1: classid {slot.traffic_class} htb {rate} "
+        f"cburst {burst_bytes} quantum {MTU}\n"
+        f"qdisc replace dev {TAP} parent {slot.traffic_class} bfifo limit {queue_bytes}\n"
+    )
+
+
+def _forget_connections(channel: socket.socket, slot: Slot) -> None:
+    """Otherwise late replies would reach the slot's next job."""
+    with channel:
+        request = (
+            struct.pack("!BBH", socket.AF_INET, 0, 0)
+            + netlink.attribute(_CTA_MARK, struct.pack("!I", slot.number << rules.SLOT_SHIFT))
+            + netlink.attribute(_CTA_MARK_MASK, struct.pack("!I", 0xFFFF << rules.SLOT_SHIFT))
+        )
+        netlink.ask(channel, _DELETE_CONNECTIONS, request, netlink.ACK)
+
+
+async def _all(*steps: Awaitable[None]) -> None:
+    """Lets every step finish before raising, so that clean-up never races with one."""
+    for result in await asyncio.gather(*steps, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
