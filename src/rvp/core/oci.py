@@ -206,9 +206,9 @@ def _words(value: tuple[str, ...] | str | None) -> tuple[str, ...]:
 
 
 def _wrong_platform(offered: list[str], architecture: str) -> InvalidInputError:
-    found = ", ".join(offered)[:200] or "no platform"
+    found = repr(", ".join(offered)[:200]) if offered else "no platform"
     return InvalidInputError(
-        f"The image is for {found!r}, not linux/{architecture}: build it with --platform linux/{architecture}."
+        f"The image is for {found}, not linux/{architecture}: build it with --platform linux/{architecture}."
     )
 
 

@@ -88,7 +88,7 @@ def _open_seekable(path: Path, stack: ExitStack) -> IO[bytes]:
             spool.write(chunk)
         except OSError as error:
             raise InvalidInputError(
-                f"Cannot expand it in {tempfile.gettempdir()} ({error.strerror}): point TMPDIR at a larger disk."
+                f"No room in {tempfile.gettempdir()} ({error.strerror}): set TMPDIR to a larger disk."
             ) from None
     spool.seek(0)
     return spool
