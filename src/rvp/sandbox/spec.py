@@ -51,6 +51,7 @@ class Limits:
     log_bytes: int
     shm_bytes: int | None = None  # None sizes it from the memory.
     bandwidth_bps: int | None = None
+    processes: int = 4096  # Threads count too.
 
 
 @dataclass(frozen=True)

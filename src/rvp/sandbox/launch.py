@@ -1,0 +1,161 @@
+"""The steps from a specification to a running job. The caller clears up after a failure."""
+
+import asyncio
+import errno
+import os
+import re
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from rvp.core.kinds import Isolation, Network
+from rvp.sandbox import disk
+from rvp.sandbox.cgroups import Cgroup
+from rvp.sandbox.events import to_the_end
+from rvp.sandbox.gpu_cdi import Passthrough
+from rvp.sandbox.ids import IdMap, claim_range
+from rvp.sandbox.jobtree import JobTree
+from rvp.sandbox.layout import Place, make_folders
+from rvp.sandbox.monitor import create_container, monitor_cgroup
+from rvp.sandbox.network import RESOLV_CONF, JobNetwork, Uplink
+from rvp.sandbox.oci import OOM_SCORE_ADJ, oci_config
+from rvp.sandbox.output import log_cap_bytes
+from rvp.sandbox.process import Process, check_program, make_workdir, plan_process
+from rvp.sandbox.record import FORMAT, Record, boot_id, save_record
+from rvp.sandbox.runtimes import Runtime, choose_runtime
+from rvp.sandbox.spec import SandboxError, SandboxSpec, StartError
+
+MIN_MEMORY_BYTES = 6 * 1024 * 1024
+MIN_PROCESSES = 16
+# gVisor crashes when the host refuses it a thread, so there RLIMIT_NPROC is the limit that a job meets,
+# and the cgroup's is a backstop with room for the host threads behind each of the job's processes.
+_GVISOR_TASKS_EACH, _GVISOR_OWN_TASKS = 4, 512
+
+
+def check_spec(spec: SandboxSpec) -> None:
+    if not re.fullmatch(r"[a-z0-9_-]{1,48}", spec.id):
+        raise SandboxError(f"{spec.id[:100]!r} cannot name a sandbox. Use up to 48 of a-z, 0-9, _ and -.")
+    if not spec.rootfs.is_dir():
+        raise SandboxError(f"The image's folder {spec.rootfs} is missing. Fetch the image again.")
+    limits = spec.limits
+    for asked, least, unit in (
+        (limits.memory_bytes, MIN_MEMORY_BYTES, "bytes of memory"),
+        (limits.disk_bytes, disk.MIN_DISK_BYTES, "bytes of disk"),
+        (limits.processes, MIN_PROCESSES, "processes"),
+    ):
+        if asked < least:
+            raise StartError(f"A job cannot run in {asked} {unit}. Ask for at least {least}.")
+
+
+async def launch(
+    spec: SandboxSpec, place: Place, uplink: Uplink, gpus: Passthrough, *, netstack: bool
+) -> tuple[Record, JobNetwork | None]:
+    make_folders(place)
+    # mkfs is a program, so it runs beside our own share of the work.
+    await to_the_end(
+        asyncio.gather(
+            formatting := asyncio.ensure_future(disk.format_disk(place, spec.limits.disk_bytes)),
+            planning := asyncio.ensure_future(asyncio.to_thread(_reserve, spec, place)),
+            return_exceptions=True,
+        )
+    )
+    process, ids = planning.result()
+    formatting.result()
+    runtime = choose_runtime(spec, place, ids.first_host_id, netstack=netstack)
+    await to_the_end(asyncio.to_thread(_make_bundle, spec, place, process, ids, gpus))
+    try:
+        return await _run(spec, place, uplink, runtime, process)
+    except SandboxError:
+        if Cgroup(place.name).ran_out_of_memory():
+            raise StartError(
+                f"{spec.limits.memory_bytes} bytes of memory are too few to start the job. Ask for more."
+            ) from None
+        raise
+
+
+def _reserve(spec: SandboxSpec, place: Place) -> tuple[Process, IdMap]:
+    process = plan_process(JobTree(spec.rootfs), spec.image, spec.command, hostname=spec.id)
+    ids = IdMap.covering(claim_range(place.name), [process.user.uid, *process.user.groups])
+    max_tasks = spec.limits.processes
+    if spec.isolation is Isolation.GVISOR:
+        max_tasks = max_tasks * _GVISOR_TASKS_EACH + _GVISOR_OWN_TASKS
+    monitor_cgroup(place).create()
+    job = Cgroup(place.name)
+    job.create()
+    job.limit(spec.limits, max_tasks)
+    return process, ids
+
+
+def _make_bundle(spec: SandboxSpec, place: Place, process: Process, ids: IdMap, gpus: Passthrough) -> None:
+    disk.mount_root(place, spec.rootfs, ids)
+    tree = JobTree(place.rootfs, ids.first_host_id)
+    try:
+        tree.put_file("/etc/hostname", f"{spec.id}\n")
+        tree.put_file(
+            "/etc/hosts", f"127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.1.1 {spec.id}\n"
+        )
+        tree.put_file("/etc/resolv.conf", RESOLV_CONF if spec.network is Network.INTERNET else "")
+        gpus.prepare(tree)
+    except OSError as error:
+        if error.errno in (errno.EIO, errno.EROFS):
+            raise
+        raise StartError(
+            f"The image leaves no place for the sandbox's own files: {error.strerror}. Check its /etc and /usr."
+        ) from error
+    make_workdir(tree, process.cwd)
+    if not any(Path(file.path).name == Path(process.args[0]).name for file in gpus.files):
+        check_program(tree, process)
+    config = place.bundle / "config.json"
+    config.touch(mode=0o600)  # It holds the renter's secrets.
+    config.write_bytes(msgspec.json.encode(oci_config(spec, place, process, ids, gpus)))
+
+
+async def _run(
+    spec: SandboxSpec, place: Place, uplink: Uplink, runtime: Runtime, process: Process
+) -> tuple[Record, JobNetwork | None]:
+    monitor_pid, pid = await create_container(place, runtime, log_cap_bytes(spec.limits.log_bytes))
+    if spec.isolation is Isolation.GVISOR:
+        _offer_to_oom_killer(Cgroup(place.name))
+    else:
+        _share_streams(pid)
+    network = None
+    if spec.network is Network.INTERNET:
+        network = await uplink.attach(spec.id, pid, bandwidth_bps=spec.limits.bandwidth_bps)
+    monitor_pidfd = monitor_cgroup(place).open_member(monitor_pid)
+    if monitor_pidfd is None:
+        raise SandboxError("The sandbox ended before the job started. Run `rvp agent doctor`.")
+    try:
+        started_ns = time.monotonic_ns()
+        await runtime.start(place, monitor_pidfd)
+    finally:
+        os.close(monitor_pidfd)
+    record = Record(
+        format=FORMAT,
+        runtime=runtime,
+        network=spec.network,
+        boot_id=boot_id(),
+        started_ns=started_ns,
+        monitor_pid=monitor_pid,
+        container_pid=pid,
+        stop_signal=process.stop_signal,
+        log_bytes=spec.limits.log_bytes,
+    )
+    await to_the_end(asyncio.to_thread(save_record, place, record))
+    return record, network
+
+
+def _offer_to_oom_killer(job: Cgroup) -> None:
+    """runsc sets the score on its own kernel only, after it has forked the processes that hold the job."""
+    for pid in job.pids():
+        with suppress(FileNotFoundError, ProcessLookupError):
+            Path(f"/proc/{pid}/oom_score_adj").write_text(str(OOM_SCORE_ADJ))
+
+
+def _share_streams(pid: int) -> None:
+    """conmon's pipes belong to the host's root, so the job could not open /dev/stdout or /dev/stderr."""
+    for descriptor in (1, 2):
+        stream = Path(f"/proc/{pid}/fd/{descriptor}")
+        if stream.is_fifo():
+            stream.chmod(0o222)

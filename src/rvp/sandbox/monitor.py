@@ -1,0 +1,131 @@
+"""conmon: the small process that is the job's parent. It writes the log and the exit status, with or
+without an agent."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rvp.sandbox.cgroups import Cgroup
+from rvp.sandbox.events import to_the_end
+from rvp.sandbox.layout import Place
+from rvp.sandbox.runtimes import Runtime, explain_failure
+from rvp.sandbox.spec import SandboxError
+from rvp.sandbox.tools import MAX_TOOL_OUTPUT_BYTES, TOOL_ENV, TOOL_TIMEOUT_S, find_tool
+
+LOG_FILE = "output.log"
+_EXIT_FILE = "exit"  # conmon's choice of name.
+_ENDED_FILE = "ended_ns"
+# conmon runs this as the job ends. A file's time would be the wall clock's, which jumps and counts sleep.
+_STAMP_END = "import sys,time;t=time.monotonic_ns();f=open(sys.argv[1],'w');f.write('%d\\n'%t);f.close()"
+
+
+def monitor_cgroup(place: Place) -> Cgroup:
+    return Cgroup(f"{place.name}.monitor")
+
+
+async def create_container(place: Place, runtime: Runtime, log_cap_bytes: int) -> tuple[int, int]:
+    """Have conmon create the container, ready to start. Returns conmon's pid and the container's."""
+    command = _command(place, runtime, log_cap_bytes)
+    errors = place.private / "conmon.err"
+    ours, theirs = socket.socketpair()
+    with ours, theirs, errors.open("wb") as error_file:
+        ours.setblocking(False)
+        # conmon closes the start descriptor once it has read it, so each role needs a descriptor of its own.
+        with theirs.dup() as gate:
+            conmon = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=asyncio.subprocess.DEVNULL,
+                stderr=error_file,
+                env={**TOOL_ENV, "_OCI_SYNCPIPE": str(theirs.fileno()), "_OCI_STARTPIPE": str(gate.fileno())},
+                pass_fds=(theirs.fileno(), gate.fileno()),
+                cwd=place.private,
+                start_new_session=True,
+                umask=0o022,
+            )
+        theirs.close()
+        try:
+            async with asyncio.timeout(TOOL_TIMEOUT_S):
+                with suppress(ProcessLookupError, psutil.NoSuchProcess, ConnectionError):  # Told below.
+                    await to_the_end(asyncio.to_thread(_adopt, place, conmon.pid))
+                    ours.send(b"\n")
+                await conmon.wait()  # It forks; this is only the first process.
+                reply = await _read_line(ours)
+        finally:
+            if conmon.returncode is None:
+                conmon.kill()
+                await to_the_end(conmon.wait())
+    try:
+        answer = json.loads(reply, strict=False)
+    except ValueError:
+        raise SandboxError(
+            f"conmon failed: {_text(errors).strip() or reply}. Install conmon 2.1.3 or newer."
+        ) from None
+    pid = answer.get("data", answer.get("pid", -1))
+    if pid <= 0:
+        raise explain_failure(answer.get("message") or _text(place.home / LOG_FILE))
+    return int(_text(place.private / "conmon.pid")), pid
+
+
+def exit_code(place: Place) -> int | None:
+    text = _text(place.home / _EXIT_FILE)
+    return int(text) if text.isdigit() else None
+
+
+def ended_ns(place: Place) -> int | None:
+    """On the monotonic clock of the boot that the job ran in."""
+    text = _text(place.home / _ENDED_FILE)
+    return int(text) if text.endswith("\n") and text[:-1].isdigit() else None
+
+
+def _command(place: Place, runtime: Runtime, log_cap_bytes: int) -> list[str]:
+    python = place.private / "python"  # conmon refuses arguments that are not ASCII.
+    python.symlink_to(Path(sys.executable).resolve())
+    stamp_arguments = ("-I", "-S", "-c", _STAMP_END, place.home_link / _ENDED_FILE)
+    return [
+        find_tool("conmon", package="the conmon package"),
+        "--api-version=1",
+        *(f"--{name}={runtime.container_id}" for name in ("cid", "cuuid", "name")),
+        f"--runtime={runtime.program}",
+        *(f"--runtime-arg={flag}" for flag in runtime.flags),
+        f"--bundle={place.bundle}",
+        f"--container-pidfile={place.private}/container.pid",
+        f"--conmon-pidfile={place.private}/conmon.pid",
+        f"--persist-dir={place.home_link}",
+        f"--log-path=k8s-file:{place.home_link / LOG_FILE}",
+        f"--log-global-size-max={log_cap_bytes}",
+        "--no-sync-log",
+        "--full-attach",
+        f"--exit-command={python}",
+        *(f"--exit-command-arg={argument}" for argument in stamp_arguments),
+    ]
+
+
+def _adopt(place: Place, pid: int) -> None:
+    """While conmon waits at its gate, so that all it starts inherits both."""
+    monitor_cgroup(place).add(pid)
+    psutil.Process(pid).ionice(psutil.IOPRIO_CLASS_IDLE)
+
+
+async def _read_line(channel: socket.socket) -> str:
+    reply = b""
+    with suppress(ConnectionError):
+        while not reply.endswith(b"\n") and len(reply) < MAX_TOOL_OUTPUT_BYTES:
+            if not (chunk := await asyncio.get_running_loop().sock_recv(channel, MAX_TOOL_OUTPUT_BYTES)):
+                break
+            reply += chunk
+    return reply.decode(errors="replace")
+
+
+def _text(file: Path) -> str:
+    try:
+        with file.open("rb") as opened:
+            return os.fsdecode(opened.read(MAX_TOOL_OUTPUT_BYTES))
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,190 @@
+"""A job that has started: running, or ended and not yet destroyed."""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from rvp.sandbox import disk, monitor
+from rvp.sandbox.cgroups import Cgroup
+from rvp.sandbox.events import FileWatcher, to_the_end, until_readable
+from rvp.sandbox.layout import Place
+from rvp.sandbox.network import JobNetwork
+from rvp.sandbox.output import OutputLog
+from rvp.sandbox.record import Record, boot_id, save_record
+from rvp.sandbox.spec import Exit, Output, SandboxError, Usage
+
+SAVE_RUN_TIME_EVERY_S = 30
+KILL_PATIENCE_S = 5  # How long the runtime gets to deliver SIGKILL before the host does it.
+_KILLED = 128 + 9
+
+
+class Sandbox:
+    """Made by SandboxHost."""
+
+    def __init__(
+        self,
+        place: Place,
+        record: Record,
+        network: JobNetwork | None,
+        watcher: FileWatcher,
+        remove: Callable[[Place], Awaitable[None]],
+    ) -> None:
+        self.id = place.id
+        self.isolation = record.runtime.isolation
+        self.network = network
+        self._place = place
+        self._record = record
+        self._watcher = watcher
+        self._remove = remove
+        self._cgroup = Cgroup(place.name)
+        self._log = OutputLog(place.home / monitor.LOG_FILE, record.log_bytes)
+        self._changed = asyncio.Event()
+        self._killed = False
+        self._destroying = asyncio.Lock()
+        self._destroyed = False
+        self._alive = self._monitor_is_alive()
+        self._ending = asyncio.create_task(self._watch(), name=f"sandbox {self.id}")
+        self._ending.add_done_callback(lambda _: self._wake())
+
+    @property
+    def outputs(self) -> Path:
+        """The job's /outputs, until destroy or a reboot. The folder is real; all within it is hostile."""
+        return self._place.rootfs / "outputs"
+
+    @property
+    def checkpoint(self) -> Path:
+        """The job's /checkpoint, on the same terms as `outputs`."""
+        return self._place.rootfs / "checkpoint"
+
+    async def wait(self) -> Exit:
+        """Returns once the job has ended and all its output is written."""
+        await asyncio.wait([self._ending])
+        if self._ending.cancelled():
+            raise SandboxError(f"The sandbox {self.id} was let go when its host closed. Recover it first.")
+        return self._ending.result()
+
+    async def stop(self, grace_s: float) -> None:
+        """Send the stop signal, and SIGKILL after the grace. Returns when the job has ended."""
+        if grace_s > 0 and await self._ends_on(self._record.stop_signal, grace_s):
+            return
+        self._killed = True
+        if not await self._ends_on(signal.SIGKILL, KILL_PATIENCE_S):
+            await asyncio.to_thread(self._cgroup.kill)
+            await self.wait()
+
+    def run_ms(self) -> int:
+        """Since the container's start, without the time that the machine slept."""
+        record = self._record
+        if record.exit is not None:
+            return record.exit.run_ms
+        end_ns = monitor.ended_ns(self._place)
+        if end_ns is None and self._alive:
+            end_ns = time.monotonic_ns()
+        if end_ns is not None:
+            # Never less than it once said: the end is stamped a moment before it can be read.
+            record.seen_run_ms = max(record.seen_run_ms, (end_ns - record.started_ns) // 1_000_000)
+        return record.seen_run_ms
+
+    def usage(self) -> Usage:
+        return Usage(self._cgroup.cpu_ms(), self._cgroup.memory_bytes(), disk.used_bytes(self._place))
+
+    async def read_output(self, cursor: int, max_bytes: int) -> tuple[list[Output], int]:
+        """Up to `max_bytes` of output after `cursor` (0 at first), and the next cursor. Empty at the end."""
+        return await asyncio.to_thread(self._log.read, cursor, max_bytes)
+
+    async def wait_output(self, cursor: int) -> None:
+        """Returns when there is output after `cursor`, or when there never will be."""
+        while not self._ending.done():
+            changed = self._changed
+            with suppress(FileNotFoundError):  # Lost in a power cut; the job's end follows.
+                self._watcher.on_next_write(self._log.file, self._wake)
+            if await asyncio.to_thread(self._log.has_more, cursor):
+                return
+            await changed.wait()
+
+    async def destroy(self) -> None:
+        """Kill the job if it still runs, and remove all of it, the output too. May be repeated."""
+        await to_the_end(self._destroy())
+
+    async def let_go(self) -> None:
+        """Stop watching. The job goes on, for a later `SandboxHost.recover`."""
+        self._ending.cancel()
+        await asyncio.wait([self._ending])
+
+    async def _destroy(self) -> None:
+        async with self._destroying:
+            if self._destroyed:
+                return
+            if not self._ending.done():
+                self._killed = True
+                await asyncio.to_thread(self._cgroup.kill)
+                await asyncio.wait([self._ending], timeout=KILL_PATIENCE_S)
+                await asyncio.to_thread(monitor.monitor_cgroup(self._place).kill)
+                await asyncio.wait([self._ending])
+            await self._remove(self._place)
+            self._destroyed = True
+
+    async def _ends_on(self, number: int, within_s: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                if not self._ending.done():
+                    with suppress(SandboxError, OSError):  # A runtime that fails only delays the kill.
+                        await self._record.runtime.signal(self._cgroup, self._record.container_pid, number)
+                await self.wait()
+                return True
+        return False
+
+    def _open_monitor(self) -> int | None:
+        if self._record.exit is not None or self._record.boot_id != boot_id():
+            return None
+        return monitor.monitor_cgroup(self._place).open_member(self._record.monitor_pid)
+
+    def _monitor_is_alive(self) -> bool:
+        if (pidfd := self._open_monitor()) is not None:
+            os.close(pidfd)
+        return pidfd is not None
+
+    async def _watch(self) -> Exit:
+        if (pidfd := self._open_monitor()) is not None:
+            try:
+                while not await _ends_within(pidfd, SAVE_RUN_TIME_EVERY_S):
+                    self.run_ms()
+                    await self._save()
+            finally:
+                os.close(pidfd)
+        if self._record.exit is None:
+            run_ms = self.run_ms()
+            self._alive = False
+            # If conmon was killed, the job may still run, with nobody to hear it.
+            await to_the_end(asyncio.to_thread(self._cgroup.kill))
+            self._record.exit = self._conclude(run_ms)
+            await self._save()
+        return self._record.exit
+
+    def _conclude(self, run_ms: int) -> Exit:
+        code = monitor.exit_code(self._place)
+        # A job that lost a child to the limit and still succeeded has not run out of memory.
+        if code != 0 and self._cgroup.ran_out_of_memory():
+            return Exit(_KILLED, True, run_ms)
+        # gVisor exits with a status of its own when the host kills one of its processes.
+        return Exit(_KILLED if self._killed and code != 0 else code, False, run_ms)
+
+    async def _save(self) -> None:
+        with suppress(OSError):  # A full disk must not hide the job's end.
+            await to_the_end(asyncio.to_thread(save_record, self._place, self._record))
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+
+async def _ends_within(pidfd: int, timeout_s: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await until_readable(pidfd)
+            return True
+    return False
