@@ -40,7 +40,7 @@ class IdMap:
 
 
 def claim_range(owner: str, delegation_files: Sequence[Path] = DELEGATION_FILES) -> int:
-    """The first host id of a free range. A symbolic link is the claim: made atomically, it names its owner."""
+    """The first host id of a free range. The claim is a symlink: made atomically, it names its owner."""
     CLAIMS_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
     delegated = _delegated_ranges(delegation_files)
     for slot in random.sample(range(MAX_RANGES), MAX_RANGES):

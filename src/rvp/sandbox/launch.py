@@ -102,7 +102,7 @@ def _make_bundle(spec: SandboxSpec, place: Place, process: Process, ids: IdMap, 
         if error.errno in (errno.EIO, errno.EROFS):
             raise
         raise StartError(
-            f"The image leaves no place for the sandbox's own files: {error.strerror}. Check its /etc and /usr."
+            f"The sandbox cannot add its files to the image: {error.strerror}. Check its /etc and /usr."
         ) from error
     make_workdir(tree, process.cwd)
     if not any(Path(file.path).name == Path(process.args[0]).name for file in gpus.files):

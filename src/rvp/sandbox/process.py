@@ -36,7 +36,9 @@ def plan_process(tree: JobTree, image: ImageDefaults, command: Command, hostname
         raise StartError(f"The working folder {cwd[:100]!r} is relative. Give a path that starts with /.")
     user = find_user(tree, wanted_user)
     env = {"PATH": DEFAULT_PATH, "HOSTNAME": hostname}
-    env.update(entry.split("=", 1) for entry in image.env if "=" in entry[1:] and entry[0] != "=")
+    for name, equals, value in (entry.partition("=") for entry in image.env):
+        if name and equals:
+            env[name] = value
     env.update(command.env)
     env["HOME"] = env.get("HOME") or user.home
     for name in env:
@@ -59,7 +61,7 @@ def make_workdir(tree: JobTree, cwd: str) -> None:
 
 
 def check_program(tree: JobTree, process: Process) -> None:
-    """Tell now why the command cannot run: the runtimes' own reports differ, and some come only as an exit."""
+    """Tell now why the command cannot run: the runtimes' reports differ, and some are only an exit."""
     name = process.args[0]
     folders = [""] if "/" in name else process.env["PATH"].split(":")
     for folder in folders:
@@ -70,7 +72,7 @@ def check_program(tree: JobTree, process: Process) -> None:
                 return
             if "/" in name and file.exists():
                 raise StartError(
-                    f"{name[:200]!r} is not an executable file. Run `chmod +x` on it, or name its interpreter.",
+                    f"{name[:200]!r} is not an executable file. Run `chmod +x` on it, or name a shell.",
                     NOT_EXECUTABLE,
                 )
         except OSError:

@@ -1,6 +1,6 @@
 """The system calls that a job may make. Only the machine's native ABI is allowed.
 
-A call that is on no list answers ENOSYS, so that a C library newer than the lists falls back to an older call.
+A call that is on no list answers ENOSYS, so that a newer C library falls back to an older call.
 """
 
 import errno
@@ -102,8 +102,8 @@ def seccomp_profile(isolation: Isolation) -> dict[str, Any]:
     if isolation is Isolation.CONTAINER:
         rules.append(_allow("ptrace"))
         return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": rules}
-    # runsc turns every errno into EPERM, on which glibc does not fall back and cannot start a thread. "Ask the
-    # tracer" gives ENOSYS when no tracer listens, so ptrace is allowed all but the option that would listen.
+    # runsc turns every errno into EPERM, on which glibc does not fall back and cannot start a thread.
+    # "Ask the tracer" gives ENOSYS when no tracer listens, so ptrace may do all but listen.
     rules += [
         _allow("ptrace", {"index": 0, "op": "SCMP_CMP_LT", "value": _PTRACE_SETOPTIONS}),
         _allow("ptrace", _masked(3, _PTRACE_O_TRACESECCOMP, 0)),

@@ -42,7 +42,7 @@ def _look_up(wanted: str, rows: list[list[str]], kind: str, file: str) -> tuple[
         if row[0] == wanted:
             return int(row[2]), row
     raise StartError(
-        f"The image has no {kind} {wanted[:100]!r} in {file}. Name one that it has, or an id from 0 to {MAX_ID}."
+        f"The image has no {kind} {wanted[:100]!r} in {file}. Name one it has, or an id up to {MAX_ID}."
     )
 
 
