@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from rvp.core.errors import RvpError
-    from rvp.sdk.async_client import AsyncClient
-    from rvp.sdk.client import Client
+    from rvp.sdk.client import AsyncClient, Client
 
 __all__ = ["AsyncClient", "Client", "RvpError"]
 
-_HOMES = {"AsyncClient": "rvp.sdk.async_client", "Client": "rvp.sdk.client", "RvpError": "rvp.core.errors"}
+_HOMES = {"AsyncClient": "rvp.sdk.client", "Client": "rvp.sdk.client", "RvpError": "rvp.core.errors"}
 
 if not TYPE_CHECKING:  # Type checkers would otherwise accept any name.
 

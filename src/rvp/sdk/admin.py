@@ -1,0 +1,86 @@
+"""The routes for admins, as `client.admin`."""
+
+from collections.abc import AsyncGenerator, Sequence
+from datetime import datetime
+from typing import Literal
+
+from rvp.core.validation import validated
+from rvp.protocol import api, requests
+from rvp.sdk.job_options import Number
+from rvp.sdk.operations import Iteration, Mode, Operation, Resource
+from rvp.sdk.session import Call, segment
+
+
+class Admin(Resource[Mode]):
+    @Operation
+    async def credit(self, email: str, amount: Number, note: str = "") -> api.Balance:
+        body = validated(requests.Credit, {"email": email, "amount": amount, "note": note})
+        return await self._session.fetch(api.Balance, Call("POST", "/admin/credits", body))
+
+    @Operation
+    async def audit(self) -> api.Audit:
+        return await self._session.fetch(api.Audit, Call("GET", "/admin/audit"))
+
+    @Iteration
+    def users(self) -> AsyncGenerator[api.User, None]:
+        return self._session.pages(api.Page[api.User], "/admin/users")
+
+    @Operation
+    async def change_user(
+        self,
+        email: str,
+        *,
+        roles: Sequence[str] | None = None,
+        blocked: bool | None = None,
+        quota_jobs: int | None = None,
+        quota_cpus: Number | None = None,
+        quota_gpus: int | None = None,
+    ) -> api.User:
+        """Changes only what is named."""
+        quotas = {"quota_jobs": quota_jobs, "quota_cpus": quota_cpus, "quota_gpus": quota_gpus}
+        body = validated(requests.UserChange, {"roles": roles, "blocked": blocked, **quotas})
+        return await self._session.fetch(api.User, Call("PATCH", f"/admin/users/{segment(email)}", body))
+
+    @Iteration
+    def machines(self) -> AsyncGenerator[api.Machine, None]:
+        return self._session.pages(api.Page[api.Machine], "/admin/machines")
+
+    @Operation
+    async def remove_machine(self, machine_id: str) -> None:
+        await self._session.perform(Call("DELETE", f"/admin/machines/{segment(machine_id)}"))
+
+    @Iteration
+    def blocklist(self) -> AsyncGenerator[api.Block, None]:
+        return self._session.pages(api.Page[api.Block], "/admin/blocklist")
+
+    @Operation
+    async def add_block(self, kind: Literal["digest", "registry"], value: str, note: str = "") -> api.Block:
+        body = validated(requests.BlockRequest, {"kind": kind, "value": value, "note": note})
+        return await self._session.fetch(api.Block, Call("POST", "/admin/blocklist", body))
+
+    @Operation
+    async def remove_block(self, block_id: int) -> None:
+        await self._session.perform(Call("DELETE", f"/admin/blocklist/{segment(block_id)}"))
+
+    @Operation
+    async def scan_rules(self) -> api.ScanRules:
+        return await self._session.fetch(api.ScanRules, Call("GET", "/admin/scan-rules"))
+
+    @Operation
+    async def set_scan_rules(self, source: str) -> api.ScanRules:
+        """Replaces the admin's YARA rules."""
+        body = validated(requests.RulesRequest, {"source": source})
+        return await self._session.fetch(api.ScanRules, Call("PUT", "/admin/scan-rules", body))
+
+    @Iteration
+    def abuse_cases(self) -> AsyncGenerator[api.AbuseCase, None]:
+        return self._session.pages(api.Page[api.AbuseCase], "/admin/abuse")
+
+    @Iteration
+    def traces(
+        self, address: str, at: datetime | str, *, within_s: int | None = None, destination: str | None = None
+    ) -> AsyncGenerator[api.Trace, None]:
+        """The attempts that ran behind a public address around a time."""
+        given = {"address": address, "at": at, "within_s": within_s, "destination": destination}
+        query = validated(requests.TraceQuery, given).model_dump(mode="json")
+        return self._session.pages(api.Page[api.Trace], "/admin/traces", **query)
