@@ -9,12 +9,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from rvp.cli.notices import notice
+from rvp.cli.statuses import BAD_USAGE, FAILED, INTERRUPTED, PLATFORM_FAILED
 from rvp.core.errors import RvpError
 
-FAILED = 1
-BAD_USAGE = 2
-PLATFORM_FAILED = 125  # As `docker run`, for the commands whose other statuses are the job's own.
-INTERRUPTED = 130
 MAX_ERROR_LINES = 4
 
 # Each is a Typer app or a plain function. The summaries are here so that `rvp --help` imports none of them.

@@ -1,0 +1,177 @@
+"""Stays with a job as `docker run` stays with a container: its output, its exit status, and Ctrl-C."""
+
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from rvp.cli.notices import notice
+from rvp.cli.render import cell, print_json
+from rvp.cli.statuses import INTERRUPTED, OUT_OF_MEMORY, PLATFORM_FAILED
+from rvp.core.errors import RvpError
+from rvp.core.kinds import Stream
+from rvp.core.lifecycle import Reason, State
+from rvp.protocol.api import Job
+from rvp.sdk.job import JobHandle, has_ended
+from rvp.sdk.log_stream import Output
+from rvp.sdk.wire import Blocking
+
+Handle = JobHandle[Blocking]
+
+Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Do not say where the job runs or why it waits.")]
+
+_SIGNAL_CHECK_S = 0.25  # Windows delivers Ctrl-C only between waits.
+
+
+def exit_status(job: Job) -> int:
+    if job.state == State.SUCCEEDED:
+        return job.exit_code or 0
+    if job.reason == Reason.OUT_OF_MEMORY:
+        return OUT_OF_MEMORY
+    is_the_jobs = job.reason in (Reason.EXITED, Reason.CRASHED) or (
+        job.reason == Reason.START_FAILED and job.exit_code in (126, 127)
+    )
+    # A shell keeps only the low byte, and a failure must never read as 0.
+    return job.exit_code if is_the_jobs and job.exit_code and 0 < job.exit_code < 256 else PLATFORM_FAILED
+
+
+def ending(job: Job) -> str:
+    """Why a job did not succeed."""
+    if job.state == State.CANCELLED:
+        return f"job {job.id} was cancelled."
+    reason = job.reason or "no reason given"
+    if job.reason in (Reason.EXITED, Reason.CRASHED):
+        reason += f" with status {job.exit_code}"
+    return f"job {job.id} {job.state} ({reason})" + (f": {job.detail}" if job.detail else ".")
+
+
+def why_waiting(waiting: dict[str, int]) -> str:
+    counts = ", ".join(f"{count} by {need}" for need, count in waiting.items() if count)
+    return f"machines ruled out: {counts}" if counts else "no machine is online"
+
+
+def write_output(output: Output, *, all_to_stderr: bool = False) -> None:
+    stream = sys.stderr if all_to_stderr or output.stream == Stream.STDERR else sys.stdout
+    rest = memoryview(output.data)
+    while rest:  # With PYTHONUNBUFFERED the stream is a raw one, which may take only a part.
+        rest = rest[stream.buffer.write(rest) or 0 :]
+    stream.buffer.flush()
+
+
+class _Watcher:
+    """Shows a job's output, and between its lines what happens to the job."""
+
+    def __init__(self, *, as_json: bool, quiet: bool) -> None:
+        self._as_json, self._quiet = as_json, quiet
+        self._told: set[tuple[int, int, str]] = set()
+        self._waiting: dict[str, int] | None = None
+        self._mid_line = False
+
+    def follow(self, job: Handle) -> None:
+        for event in job.events(follow=True):
+            if isinstance(event, Output):
+                write_output(event, all_to_stderr=self._as_json)
+                if event.data and (self._as_json or event.stream == Stream.STDERR or _one_terminal()):
+                    self._mid_line = not event.data.endswith(b"\n")
+            elif not self._quiet:
+                self._tell(event)
+
+    def say(self, text: str) -> None:
+        if self._mid_line:
+            self._mid_line = False
+            notice("")
+        notice(text)
+
+    def _tell(self, job: Job) -> None:
+        for attempt in job.attempts:
+            if self._is_news(attempt.task, attempt.number, "placed"):
+                self.say(
+                    f"rvp: job {job.id} {'runs on' if attempt.number == 1 else 'moved to'} machine "
+                    f"{attempt.machine_id} ({attempt.isolation}) at {cell(attempt.price_per_hour)} "
+                    f"{job.currency} an hour."
+                )
+            is_last_word = has_ended(job) and attempt is job.attempts[-1]
+            if attempt.reason and not is_last_word and self._is_news(attempt.task, attempt.number, "ended"):
+                detail = f": {attempt.detail}" if attempt.detail else "."
+                self.say(f"rvp: attempt {attempt.number} ended ({attempt.reason}){detail}")
+        # Counts change all the time in a large fleet; only another set of causes is news.
+        if job.waiting is not None and (self._waiting is None or job.waiting.keys() != self._waiting.keys()):
+            self.say(f"rvp: job {job.id} is waiting; {why_waiting(job.waiting)}.")
+        self._waiting = job.waiting
+
+    def _is_news(self, task: int, attempt: int, what: str) -> bool:
+        known = (task, attempt, what) in self._told
+        self._told.add((task, attempt, what))
+        return not known
+
+
+def start_and_attach(start: Callable[[], Handle], *, detach: bool, as_json: bool, quiet: bool) -> NoReturn:
+    """Threads do the work, so that Ctrl-C can tear neither a submission nor a chunk of output in half."""
+    watcher = _Watcher(as_json=as_json, quiet=quiet)
+    with ThreadPoolExecutor(2) as threads:
+        started = threads.submit(start)
+        followed = started if detach else threads.submit(lambda: watcher.follow(started.result()))
+        try:
+            _await(followed)
+        except KeyboardInterrupt:
+            _cancel(started, followed, watcher)
+            detach = False
+    job = started.result()
+    if as_json:
+        print_json(job.info)
+    elif detach:
+        print(cell(job.id))
+    if detach:
+        raise typer.Exit
+    if isinstance(error := followed.exception(), RvpError | OSError):
+        raise RvpError(f"{_cause(error)}\n{_left_running(job)}")
+    followed.result()
+    status = exit_status(job.info)
+    if status and not (quiet and job.info.reason == Reason.EXITED):
+        watcher.say(f"rvp: {ending(job.info)}")
+    raise typer.Exit(status)
+
+
+def _cancel(started: Future[Handle], followed: Future[Any], watcher: _Watcher) -> None:
+    try:
+        watcher.say("rvp: cancelling; Ctrl-C again leaves at once.")
+        _await(started)
+        if started.exception():
+            return
+        started.result().cancel()
+        if followed is started:
+            started.result().wait()
+        _await(followed)
+        return
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except RvpError as error:
+        notice(f"error: {error}")
+        status = PLATFORM_FAILED
+    known = started.done() and not started.exception()
+    check = f"job show {started.result().id}" if known else "job ls"
+    notice(f"rvp: the job may not have stopped yet: see `rvp {check}`.")
+    os._exit(status)  # A thread is blocked on the network, and any other way out would wait for it.
+
+
+def _await(future: Future[Any]) -> None:
+    while not future.done():
+        wait([future], _SIGNAL_CHECK_S)
+
+
+def _cause(error: RvpError | OSError) -> str:
+    return str(error) if isinstance(error, RvpError) else f"Cannot write the job's output: {error.strerror}."
+
+
+def _left_running(job: Handle) -> str:
+    if has_ended(job.info):
+        return f"Job {job.id} has ended: see `rvp job logs {job.id}`."
+    return f"Job {job.id} was left running: use `rvp job logs -f {job.id}` or `rvp job cancel {job.id}`."
+
+
+def _one_terminal() -> bool:
+    return sys.stdout.isatty() and sys.stderr.isatty()

@@ -1,0 +1,189 @@
+"""`rvp job`."""
+
+import base64
+from datetime import timedelta
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from rvp.cli.attach import Detach, Quiet, ending, exit_status, start_and_attach, why_waiting, write_output
+from rvp.cli.job_flags import JOB, Flags, changes_from, understood, with_flags
+from rvp.cli.notices import notice
+from rvp.cli.render import AsJson, cell, group, print_json, show_many, show_one
+from rvp.core.errors import InvalidInputError
+from rvp.core.lifecycle import State
+from rvp.core.spec import JobSpec
+from rvp.core.units import format_duration, format_size, parse_duration
+from rvp.protocol.api import Attempt, Job, JobSummary, LogEvent
+from rvp.sdk.client import Client
+from rvp.sdk.job import has_ended
+from rvp.sdk.job_options import merged
+from rvp.sdk.log_stream import Output
+
+TABLE_ROWS = 50
+
+app = group("List, follow, cancel and rerun your jobs.")
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", show_default=False)]
+
+
+@app.command()
+def ls(
+    state: Annotated[State | None, typer.Option(help="Only jobs in this state.")] = None,
+    limit: Annotated[
+        int | None,
+        typer.Option(min=1, max=10**9, metavar="N", help=f"Default: {TABLE_ROWS}; all with --json."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List your jobs, newest first."""
+    with Client() as client:
+        jobs = client.jobs(state)
+        show_many(islice(jobs, limit or (None if as_json else TABLE_ROWS)), as_json, _row, "No jobs.")
+        if not limit and next(jobs, None):
+            notice(f"These are the newest {TABLE_ROWS}; --limit shows more.")
+
+
+@app.command()
+def show(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show a job, its cost and its attempts."""
+    with Client() as client:
+        job = client.job(job_id).info
+    show_one(job, as_json, _fields(job))
+    if job.attempts and not as_json:
+        print()
+        show_many(job.attempts, False, _attempt_row, "")
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print a job's output and errors, each to the same stream."""
+    with Client() as client:
+        chunks = client.job(job_id).output(follow=follow)
+        if as_json:
+            print_json(map(_as_event, chunks))
+            return
+        for chunk in chunks:
+            write_output(chunk)
+
+
+@app.command()
+def wait(
+    job_id: JobId,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Give up after this long; the job goes on.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait for a job to end, and exit as `rvp run` would."""
+    timeout_s = None if timeout is None else parse_duration(timeout).total_seconds()
+    with Client() as client:
+        job = client.job(job_id).wait(timeout_s)
+    if as_json:
+        print_json(job)
+    if status := exit_status(job):
+        notice(f"rvp: {ending(job)}")
+    raise typer.Exit(status)
+
+
+@app.command()
+def cancel(job_id: JobId, as_json: AsJson = False) -> None:
+    """Stop a job. It gets SIGTERM first, and time to save its work."""
+    with Client() as client:
+        job = client.job(job_id).cancel()
+    if as_json:
+        print_json(job)
+    elif not has_ended(job):
+        notice(f"Job {job.id} is stopping.")
+    else:
+        notice(f"Job {job.id} {'is' if job.state == State.CANCELLED else 'had already'} {job.state}.")
+
+
+@app.command()
+def history(job_id: JobId, as_json: AsJson = False) -> None:
+    """Tell what happened to a job, oldest first."""
+    with Client() as client:
+        entries = client.job(job_id).history()
+        show_many(entries, as_json, lambda entry: {"time": entry.at, "event": entry.text}, "Nothing yet.")
+
+
+@app.command()
+@with_flags(JOB)
+def rerun(
+    flags: Flags, job_id: JobId, detach: Detach = False, quiet: Quiet = False, as_json: AsJson = False
+) -> None:
+    """Start a new job from an old one's checkpoint, and stay with it as `rvp run` does."""
+    changes = changes_from(flags)
+    with Client() as client:
+        old = client.job(job_id)
+        try:
+            start_and_attach(lambda: old.rerun(changes), detach=detach, as_json=as_json, quiet=quiet)
+        except InvalidInputError:
+            # The platform knows keys, not flags: say it in the user's terms where that can be done.
+            understood(JobSpec, None, merged(old.info.spec, changes), flags)
+            raise
+
+
+def _row(job: JobSummary) -> dict[str, object]:
+    return {
+        "id": job.id,
+        "name": job.name,
+        "image": job.image,
+        "state": job.state,
+        "reason": job.reason,
+        "exit": job.exit_code,
+        "cost": job.cost,
+        "created": job.created_at,
+    }
+
+
+def _fields(job: Job) -> dict[str, object]:
+    """Without the variables, which often hold keys; `--json` has them."""
+    return _row(job) | {
+        "cost": f"{cell(job.cost)} {job.currency}",
+        "billed": _seconds(job.billed_seconds),
+        "ended": job.ended_at,
+        "detail": job.detail,
+        "waiting": None if job.waiting is None else why_waiting(job.waiting),
+        "command": job.spec.get("command"),
+        "resources": _with_sizes(job.spec.get("resources")),
+        "timeout": job.spec.get("timeout"),
+        "budget": job.spec.get("budget"),
+    }
+
+
+def _with_sizes(value: object, key: str = "") -> object:
+    if isinstance(value, dict):
+        return {name: _with_sizes(item, name) for name, item in value.items()}
+    return format_size(value) if isinstance(value, int) and key in ("memory", "disk", "shm_size") else value
+
+
+def _attempt_row(attempt: Attempt) -> dict[str, object]:
+    return {
+        "attempt": attempt.number,
+        "machine": attempt.machine_id,
+        "isolation": attempt.isolation,
+        "state": attempt.state,
+        "reason": attempt.reason,
+        "price/h": attempt.price_per_hour,
+        "ran": _seconds(attempt.run_seconds),
+        "cost": attempt.cost,
+    }
+
+
+def _seconds(seconds: float) -> str:
+    return format_duration(timedelta(seconds=round(seconds, 1)))
+
+
+def _as_event(chunk: Output) -> LogEvent:
+    event = LogEvent(task=chunk.task, attempt=chunk.attempt, stream=chunk.stream)
+    try:
+        event.text = chunk.data.decode()
+    except UnicodeDecodeError:
+        event.base64 = base64.b64encode(chunk.data).decode()
+    return event
