@@ -8,7 +8,7 @@ import tarfile
 import tempfile
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -169,6 +169,7 @@ def _read_docker_save(tar: _Tar, name: str | None) -> tuple[ImageArchive, oci.Im
     for image in _pick([(image.repo_tags or [], image) for image in saved], name):
         data = tar.read(image.config, oci.MAX_CONFIG_BYTES)
         candidates.append((image, data, oci.parse_config(data)))
+    _check_one_for_each_platform({data: (config.os, config.architecture) for _, data, config in candidates})
     image, data, config = max(candidates, key=lambda candidate: _is_default_platform(candidate[2]))
     paths = image.layers or []
     if len(paths) != len(config.diff_ids):
@@ -194,6 +195,7 @@ def _describe(tar: _Tar, path: str, diff_id: str) -> oci.Descriptor:
 
 def _read_oci_layout(tar: _Tar, name: str | None) -> ImageArchive:
     index = oci.Index(tuple(_pick([(_names(entry), entry) for entry in _layout_entries(tar)], name)))
+    _check_one_for_each_platform({entry.digest: entry.platform for entry in index.manifests})
     for _ in range(oci.MAX_INDEX_DEPTH + 1):
         entry = index.manifests[0] if len(index.manifests) == 1 else oci.choose_platform(index)
         if _blob_path(entry) not in tar and entry.platform:
@@ -245,6 +247,12 @@ def _pick(entries: Sequence[tuple[list[str], _T]], name: str | None) -> list[_T]
             return found
     held = ", ".join(dict.fromkeys(names[0] if names else "(unnamed)" for names, _ in entries))
     raise InvalidInputError(f"It holds several images ({held[:300]}): push under one of these names.")
+
+
+def _check_one_for_each_platform(platforms: Mapping[_T, Hashable]) -> None:
+    usable = [each for each in platforms.values() if each != oci.Platform("unknown", "unknown")]
+    if len(set(usable)) < len(usable):
+        raise InvalidInputError("It holds several images that no name tells apart: save just one.")
 
 
 def _canonical(name: str) -> str:

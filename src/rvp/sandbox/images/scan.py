@@ -1,6 +1,5 @@
 """Looks for unwanted files in a layer with YARA-X, which is imported late to keep it out of the agent."""
 
-import tarfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,8 @@ from rvp.sandbox.images.model import built_in_rules
 from rvp.sandbox.images.orders import Match
 
 if TYPE_CHECKING:
+    from tarfile import TarInfo
+
     import yara_x
 
     from rvp.sandbox.images.layer import LayerReader
@@ -47,7 +48,7 @@ class Scanner:
                 return Match(matches[0].identifier[:MAX_REPORTED_CHARS], path)
         return None
 
-    def _scan(self, layer: "LayerReader", member: tarfile.TarInfo, spool: Path) -> "yara_x.ScanResults":
+    def _scan(self, layer: "LayerReader", member: "TarInfo", spool: Path) -> "yara_x.ScanResults":
         if member.size <= _IN_MEMORY_BYTES and not member.issparse():
             return self._scanner.scan(b"".join(data for _, data in layer.pieces(member)))
         # Whole, not in windows: a rule's markers may lie far apart.
