@@ -1,0 +1,156 @@
+"""The first stage: which machines could take a shape. Each machine ruled out counts under one key."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+
+from rvp.core.kinds import Isolation, Network
+from rvp.core.leases import STOP_NOTICE
+from rvp.core.placement.cards import FAULTS, NO_FAULT
+from rvp.core.placement.facts import Shape
+from rvp.core.placement.fleet import COUNTRY_CODES, Bools, Columns, Fleet, Ints, country_code, text_code
+from rvp.core.pricing import DEFAULT_MAX_PRICE_FACTOR
+from rvp.core.units import GIB
+
+# A window holds a job only with this to spare, since no job is placed in a window's very first second.
+WINDOW_SLACK = timedelta(minutes=15)
+# What a job with one GPU gets by default, and so what a free card needs beside it to be of use.
+CARD_MILLICORES, CARD_MEMORY_BYTES, CARD_DISK_BYTES = 4000, 12 * GIB, 50 * GIB
+
+
+@dataclass(frozen=True)
+class Sieve:
+    """The rows still in, and how many machines each key has ruled out."""
+
+    rows: Ints
+    ruled_out: dict[str, int]
+
+    def keep(self, key: str, passes: Bools) -> "Sieve":
+        if not (failed := len(self.rows) - int(np.count_nonzero(passes))):
+            return self
+        return Sieve(self.rows[passes], {**self.ruled_out, key: self.ruled_out.get(key, 0) + failed})
+
+
+def capable(fleet: Fleet, shape: Shape) -> Sieve:
+    """The machines that could take it if they were empty and open."""
+    columns = fleet.columns
+    left, count = columns.present.copy(), len(fleet)
+    ruled_out: dict[str, int] = {}
+
+    def keep(key: str, passes: Bools) -> None:
+        nonlocal count
+        before, count = count, int(np.count_nonzero(np.logical_and(left, passes, out=left)))
+        if count < before:
+            ruled_out[key] = ruled_out.get(key, 0) + before - count
+
+    if shape.gpu_count:
+        faults = fleet.rigs.verdicts(shape).fault.take(columns.rig)
+        for code, key in enumerate(FAULTS):
+            keep(key, faults != code)
+    keep("arch", columns.arch == text_code(shape.arch))
+    if shape.countries:
+        wanted = np.zeros(COUNTRY_CODES, np.bool_)
+        wanted[[code for code in map(country_code, shape.countries) if code]] = True
+        keep("region", wanted.take(columns.country))
+    weaker_will_do = Isolation.CONTAINER.satisfies(shape.isolation)
+    keep("isolation", columns.gvisor | columns.container if weaker_will_do else columns.gvisor)
+    if shape.network is Network.INTERNET:
+        keep("network", columns.internet)
+    keep("cpus", columns.millicores >= shape.millicores)
+    keep("memory", columns.memory_bytes >= shape.memory_bytes)
+    keep("disk", columns.disk_bytes >= shape.disk_bytes)
+    if shape.bandwidth_bps:
+        keep("bandwidth", columns.proven_bps >= shape.bandwidth_bps)
+    sieve = Sieve(np.flatnonzero(left), ruled_out)
+    return sieve.keep("price", prices(fleet, shape, sieve.rows, columns.rig) >= 0)
+
+
+def prices(fleet: Fleet, shape: Shape, rows: Ints, rig: Ints) -> Ints:
+    """`pricing.price_of` for each row, in the strongest tier that the renter can afford; -1 if in none."""
+    memory = fleet.prices.of_memory(shape.memory_bytes)
+    base = (fleet.columns.core_micros[rows] * shape.millicores + 999) // 1000 + memory
+    if not shape.gpu_count:
+        return np.where(base <= price_limit(fleet, shape, 0), base, -1)
+    verdicts, codes, least = fleet.rigs.verdicts(shape), rig[rows], fleet.columns.least_gpu_micros[rows]
+    best = np.full(len(rows), -1)
+    for tier in reversed(Isolation):
+        if tier.satisfies(shape.isolation):
+            listed = verdicts.list_micros[tier].take(codes, axis=1)
+            price = base + np.maximum(listed, least).sum(axis=0)
+            works = verdicts.usable[tier][codes] & (price <= price_limit(fleet, shape, listed.sum(axis=0)))
+            best = np.where(works, price, best)
+    return best
+
+
+def price_limit(fleet: Fleet, shape: Shape, cards_list_micros: int | Ints) -> int | Ints:
+    if shape.max_price_micros is not None:
+        return shape.max_price_micros
+    cores = (fleet.prices.core_micros * shape.millicores + 999) // 1000
+    return DEFAULT_MAX_PRICE_FACTOR * (cores + fleet.prices.of_memory(shape.memory_bytes) + cards_list_micros)
+
+
+def in_window(columns: Columns, shape: Shape, sieve: Sieve, now_s: float) -> Sieve:
+    """Open now and until the task should be done, unless it is bound to move anyway."""
+    left_s = columns.closes_at[sieve.rows] - (now_s + STOP_NOTICE.total_seconds())
+    duration = shape.duration or timedelta()
+    passes = left_s > duration.total_seconds()
+    if shape.duration and not passes.all():
+        longest_s = columns.longest_window_s[sieve.rows]
+        never_holds = longest_s < (duration + WINDOW_SLACK).total_seconds()
+        # A task that has saved nothing may be unable to move, so it waits for a window that holds it all.
+        if shape.checkpoint_every or (never_holds & ~passes).all():
+            worth_starting_s = np.minimum(longest_s / 2, WINDOW_SLACK.total_seconds())
+            passes |= never_holds & (left_s > worth_starting_s)
+    return sieve.keep("window", passes)
+
+
+def with_room(fleet: Fleet, shape: Shape, sieve: Sieve) -> tuple[Sieve, Ints]:
+    """The machines that have room now, and their prices."""
+    columns = fleet.columns
+    sieve = sieve.keep("busy", has_room(columns, shape, slice(None))[sieve.rows])
+    if shape.gpu_count:
+        sieve = sieve.keep("busy", fleet.rigs.verdicts(shape).fault[columns.free_rig[sieve.rows]] == NO_FAULT)
+    if blocked := [row for row in fleet.reservations.holds if is_reserved(fleet, shape, row)]:
+        unreserved = np.ones(len(columns.present), np.bool_)
+        unreserved[blocked] = False
+        sieve = sieve.keep("reserved", unreserved[sieve.rows])
+    price = prices(fleet, shape, sieve.rows, columns.free_rig)
+    # The cards within the renter's price are taken, and only dearer ones are free.
+    return sieve.keep("busy", price >= 0), price[price >= 0]
+
+
+def has_room(columns: Columns, shape: Shape, rows: int | slice) -> Any:
+    """For one row a bool, and for many a column of them."""
+    return (
+        (columns.free_millicores[rows] >= shape.millicores)
+        & (columns.free_memory_bytes[rows] >= shape.memory_bytes)
+        & (columns.free_disk_bytes[rows] >= shape.disk_bytes)
+    )
+
+
+def is_reserved(fleet: Fleet, shape: Shape, row: int) -> bool:
+    """A reserved machine still gives out what the waiting task will not need."""
+    columns, held = fleet.columns, fleet.reservations.holds.get(row)
+    return held is not None and bool(
+        (shape.gpu_count and held.gpu_count)
+        or columns.free_millicores[row] < shape.millicores + held.millicores
+        or columns.free_memory_bytes[row] < shape.memory_bytes + held.memory_bytes
+        or columns.free_disk_bytes[row] < shape.disk_bytes + held.disk_bytes
+    )
+
+
+def strands_gpu(columns: Columns, shape: Shape, rows: int | Ints) -> Any:
+    """Whether a CPU task would leave fewer free cards with enough beside them for a default GPU job."""
+    millicores, memory = columns.free_millicores[rows], columns.free_memory_bytes[rows]
+    disk = columns.free_disk_bytes[rows]
+    usable_cards = np.minimum(
+        np.minimum(columns.free_gpus[rows], millicores // CARD_MILLICORES),
+        np.minimum(memory // CARD_MEMORY_BYTES, disk // CARD_DISK_BYTES),
+    )
+    return (
+        (millicores - shape.millicores < usable_cards * CARD_MILLICORES)
+        | (memory - shape.memory_bytes < usable_cards * CARD_MEMORY_BYTES)
+        | (disk - shape.disk_bytes < usable_cards * CARD_DISK_BYTES)
+    )

@@ -1,0 +1,181 @@
+"""The third stage: tasks of one shape take turns at a shortlist that is filtered and scored once."""
+
+import heapq
+import math
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rvp.core.kinds import Isolation
+from rvp.core.placement import filters, scoring
+from rvp.core.placement.facts import QueuedTask, Shape
+from rvp.core.placement.filters import Sieve
+from rvp.core.placement.fleet import Fleet, Floats, Ints
+from rvp.core.policy import Claim
+
+GPU_GUARD_PATIENCE = timedelta(seconds=30)  # Then a CPU task with nowhere else to go may strand a card.
+SPARE_CANDIDATES = 64  # Beyond one for each task, since other batches take machines too.
+MAX_SIEVES_KEPT = 32
+
+
+class Terms(NamedTuple):
+    row: int
+    claim: Claim
+    isolation: Isolation
+    price_micros: int
+
+
+class Ranking(NamedTuple):
+    sieve: Sieve
+    ranks: Floats
+    forecast: scoring.Forecast
+    stranding: int  # How many of the machines are a last resort.
+
+    def best(self, count: int) -> Ints:
+        """Positions in this ranking, best first."""
+        if count >= len(self.ranks):
+            return np.argsort(self.ranks)
+        top = np.argpartition(self.ranks, count)[:count]
+        return top[np.argsort(self.ranks[top])]
+
+
+class Survey:
+    """The fleet at one moment. Shapes that differ only in their time or downloads share a filtering."""
+
+    def __init__(self, fleet: Fleet, now: datetime) -> None:
+        fleet.refresh_windows(now)
+        self.fleet, self.now, self.now_s = fleet, now, now.timestamp()
+        self._capable = lru_cache(MAX_SIEVES_KEPT)(partial(filters.capable, fleet))
+
+    def capable(self, shape: Shape) -> Sieve:
+        return self._capable(replace(shape, duration=None, checkpoint_every=None, downloads=()))
+
+    def open(self, shape: Shape) -> Sieve:
+        return filters.in_window(self.fleet.columns, shape, self.capable(shape), self.now_s)
+
+    def ranking(self, shape: Shape) -> Ranking:
+        columns = self.fleet.columns
+        sieve, prices = filters.with_room(self.fleet, shape, self.open(shape))
+        if not len(sieve.rows):
+            nothing = np.zeros(0)
+            return Ranking(sieve, nothing, scoring.Forecast(nothing, nothing, nothing), 0)
+        forecast = scoring.forecast(self.fleet, shape, sieve.rows, self.now_s)
+        ranks = scoring.rank(columns, shape, sieve.rows, prices, forecast.elapsed_s)
+        stranding = 0
+        if not shape.gpu_count and len(carded := np.flatnonzero(columns.free_gpus[sieve.rows])):
+            strands = carded[filters.strands_gpu(columns, shape, sieve.rows[carded])]
+            ranks[strands] += scoring.LAST_RESORT
+            stranding = len(strands)
+        return Ranking(sieve, ranks, forecast, stranding)
+
+    def shunned(self, task: QueuedTask) -> set[int]:
+        """The rows of the machines that it failed on, unless no other could ever take it."""
+        rows = [self.fleet.rows[each] for each in task.avoid if each in self.fleet]
+        if not rows:
+            return set()
+        capable = self.capable(task.shape).rows
+        if len(capable) <= len(rows) and set(capable.tolist()) <= set(rows):
+            return set()
+        return set(rows)
+
+    def terms(self, shape: Shape, row: int) -> Terms | None:
+        """What the machine would give the shape as it stands now, if it still has room."""
+        fleet, columns = self.fleet, self.fleet.columns
+        if not filters.has_room(columns, shape, row) or filters.is_reserved(fleet, shape, row):
+            return None
+        claim = partial(Claim, shape.millicores, shape.memory_bytes, shape.disk_bytes)
+        cores = (columns.core_micros.item(row) * shape.millicores + 999) // 1000
+        base = cores + fleet.prices.of_memory(shape.memory_bytes)
+        if not shape.gpu_count:
+            return Terms(row, claim(), Isolation.GVISOR if columns.gvisor[row] else Isolation.CONTAINER, base)
+        least, free_gpus = columns.least_gpu_micros.item(row), fleet.machines[row].free_gpus
+        for choice in fleet.rigs.verdicts(shape).choices[columns.free_rig[row]]:
+            price = base + sum(max(micros, least) for micros in choice.list_micros)
+            if price <= filters.price_limit(fleet, shape, sum(choice.list_micros)):
+                uuids = tuple(free_gpus[position].uuid for position in choice.positions)
+                return Terms(row, claim(uuids), choice.tier, price)
+        return None
+
+
+class Batch:
+    """The queued tasks of one shape, and the best machines for them."""
+
+    def __init__(self, survey: Survey, shape: Shape, tasks: list[QueuedTask]) -> None:
+        self.shape, self.tasks = shape, tasks
+        self._survey = survey
+        self._shortlist(0)
+
+    @property
+    def has_room(self) -> bool:
+        """False is final: within a pass, room only shrinks."""
+        return self._candidates > 0
+
+    def wanted_rows(self) -> list[int]:
+        return [row for _, row, _, _ in self._heap]
+
+    def pick(self, task: QueuedTask) -> Terms | None:
+        if not self.has_room:
+            return None
+        shunned = self._survey.shunned(task) if task.avoid else set()
+        ceiling = math.inf if self._survey.now - task.queued_at >= GPU_GUARD_PATIENCE else scoring.LAST_RESORT
+        terms = self._best(shunned, ceiling)
+        if terms is None and (self._is_stale() or (shunned and self._cutoff < math.inf)):
+            self._shortlist(len(shunned))
+            terms = self._best(shunned, ceiling)
+        return terms
+
+    def waiting(self) -> dict[str, int]:
+        """Why its tasks that are left found no machine. Any with room that is not kept, they failed on."""
+        if self.has_room and self._is_stale():
+            self._shortlist(0)
+        counts = {"kept_for_gpu": self._stranding, "failed_here": self._candidates - self._stranding}
+        return {**self._ruled_out, **{key: count for key, count in counts.items() if count}}
+
+    def _state(self) -> tuple[int, int]:
+        return self._survey.fleet.version, len(self._survey.fleet.reservations.holds)
+
+    def _is_stale(self) -> bool:
+        return self._listed_at != self._state()
+
+    def _shortlist(self, extra: int) -> None:
+        ranking = self._survey.ranking(self.shape)
+        best = ranking.best(len(self.tasks) + SPARE_CANDIDATES + extra)
+        rows = ranking.sieve.rows[best]
+        # Every placement takes some cores, so their count tells whether an entry's rank still holds.
+        stamps = self._survey.fleet.columns.free_millicores[rows]
+        entries = (ranking.ranks[best], rows, ranking.forecast.elapsed_s[best], stamps)
+        self._heap: list[tuple[float, int, float, int]] = list(
+            zip(*map(np.ndarray.tolist, entries), strict=True)
+        )
+        self._candidates, self._stranding = len(ranking.ranks), ranking.stranding
+        self._cutoff = self._heap[-1][0] if len(best) < self._candidates else math.inf
+        self._ruled_out = ranking.sieve.ruled_out
+        self._listed_at = self._state()
+
+    def _best(self, shunned: set[int], ceiling: float) -> Terms | None:
+        """Past the cutoff, a machine that missed the shortlist may be better than what is left on it."""
+        heap, columns = self._heap, self._survey.fleet.columns
+        skipped, found = [], None
+        while found is None and heap and heap[0][0] <= self._cutoff and heap[0][0] < ceiling:
+            _, row, elapsed_s, stamp = heap[0]
+            if row in shunned:
+                skipped.append(heapq.heappop(heap))
+            elif (terms := self._survey.terms(self.shape, row)) is None:
+                heapq.heappop(heap)
+            elif stamp == (free := columns.free_millicores.item(row)):
+                found = terms
+            else:
+                heapq.heapreplace(heap, (self._rank(terms, elapsed_s), row, elapsed_s, free))
+        for entry in skipped:
+            heapq.heappush(heap, entry)
+        return found
+
+    def _rank(self, terms: Terms, elapsed_s: float) -> float:
+        columns, shape, row = self._survey.fleet.columns, self.shape, terms.row
+        rank = float(scoring.rank(columns, shape, row, terms.price_micros, elapsed_s))
+        if not shape.gpu_count and columns.free_gpus[row] and filters.strands_gpu(columns, shape, row):
+            return rank + scoring.LAST_RESORT
+        return rank

@@ -1,0 +1,29 @@
+"""From what a renter wrote to what placement needs."""
+
+from collections.abc import Collection, Mapping
+
+from rvp.core.countries import expand_regions
+from rvp.core.money import to_micros
+from rvp.core.placement.facts import Shape
+from rvp.core.spec import GpuRequest, Requirements
+
+
+def shape_of(requirements: Requirements, regions: Mapping[str, Collection[str]]) -> Shape:
+    """The caller adds what only it knows: the architecture, the downloads and the checkpoints so far."""
+    resources = requirements.resources
+    gpu = resources.gpu or GpuRequest()
+    return Shape(
+        millicores=resources.millicores,
+        memory_bytes=resources.memory,
+        disk_bytes=resources.disk,
+        gpu_count=resources.gpu_count,
+        gpu_models=tuple(gpu.model),
+        gpu_memory_bytes=gpu.memory or 0,
+        cuda=gpu.cuda,
+        bandwidth_bps=resources.bandwidth or 0,
+        countries=expand_regions(requirements.region, regions),
+        isolation=requirements.isolation,
+        network=requirements.network,
+        max_price_micros=None if requirements.max_price is None else to_micros(requirements.max_price),
+        duration=requirements.duration,
+    )
