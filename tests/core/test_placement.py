@@ -143,6 +143,12 @@ def test_mixed_cards_go_cheapest_first_and_each_only_once():
     assert result.waiting == {2: {"busy": 1}}
 
 
+def test_an_owners_minimum_that_prices_out_the_cheap_card_leaves_the_dear_one_on_offer():
+    host = machine(gpus=[card(0, "RTX 3060", 12288), card(1)], policy=Policy(min_gpu_price_micros=250_000))
+    (best,) = quote(fleet_of(host), ONE_GPU, NOW, 1)
+    assert (best.claim.gpu_uuids, best.price_micros) == (("GPU-1",), 352_000)
+
+
 def test_the_strongest_tier_that_works_is_used():
     host = machine(gpus=[card(0, "RTX 3060", 12288, tiers=CONTAINER_ONLY), card(1)])
 

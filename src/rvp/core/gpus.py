@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from rvp.core.hardware import Gpu
-from rvp.core.units import GIB, format_size
+from rvp.core.units import GIB, MIB, format_size
 
 # With ECC on, these cards keep a sixteenth of their memory back and report the rest.
 _ECC_SIZES_GIB = (16, 24, 32, 48)
 _ECC_LEAST_SHARE = 0.925
 
-_MEMORY = re.compile(r"(?<![0-9a-z])([0-9]{1,4}) ?(?:gi?b?|гб)(?![0-9a-z])", re.IGNORECASE)
+_MEMORY = re.compile(r"(?<![0-9a-z])([0-9]{1,4}) ?(?:gi?b?|гб|(mi?b))(?![0-9a-z])", re.IGNORECASE)
 _MAKER = re.compile(r"\b(nvidia|geforce|tesla|generation|gpu)\b", re.IGNORECASE)
 _WORD = re.compile(
-    r"nvidia|geforce|quadro|rtx|gtx|ti(?!tan)|super|laptop|mobile|(?:sxm|hbm)[0-9]?e?"
+    r"nvidia|geforce|quadro|rtx|gtx|gt(?=[0-9])|ti(?!tan)|super|laptop|mobile|(?:sxm|hbm)[0-9]?e?"
     r"|[a-z]{0,2}[0-9]+|[^\W\d_]+"
 )
 _NOISE = frozenset({"nvidia", "geforce", "tesla", "quadro", "generation", "gpu", "with", "design", "edition"})
@@ -51,7 +51,8 @@ def parse_model(name: str) -> Model:
     if "titan" not in words:  # A Titan RTX and a GTX Titan differ in nothing else.
         words -= _SERIES
     packaging = frozenset(filter(_PACKAGING.match, words))
-    return Model(frozenset(words - packaging), packaging, int(memory[1]) * GIB if memory else None)
+    memory_bytes = nominal_memory(int(memory[1]) * (MIB if memory[2] else GIB)) if memory else None
+    return Model(frozenset(words - packaging), packaging, memory_bytes)
 
 
 def model_of(gpu: Gpu) -> Model:

@@ -14,6 +14,7 @@ from rvp.core.placement.facts import Shape
 from rvp.core.pricing import PriceList
 
 MAX_DEMANDS_KEPT = 256
+MAX_CHOICES = 2 * len(Isolation)
 FAULTS = ("gpu_count", "gpu_model", "gpu_memory", "cuda", "isolation")
 NO_FAULT = len(FAULTS)
 
@@ -38,10 +39,10 @@ class Choice(NamedTuple):
 class Verdicts:
     """For one demand, by rig code."""
 
-    choices: list[tuple[Choice, ...]]  # Strongest tier first.
+    choices: list[tuple[Choice, ...]]  # In order of preference.
     fault: NDArray[np.int8]  # An index into `FAULTS`, or `NO_FAULT`.
-    usable: dict[Isolation, NDArray[np.bool_]]
-    list_micros: dict[Isolation, NDArray[np.int64]]  # A row for each card asked for.
+    choice_count: NDArray[np.int8]
+    list_micros: NDArray[np.int64]  # By choice, card and rig.
 
 
 class Rigs:
@@ -85,21 +86,20 @@ class Rigs:
 
     def _judge_new_rigs(self, shape: Shape, known: Verdicts | None) -> Verdicts:
         judged = [_judge(rig, shape) for rig in self._rigs[len(known.choices) if known else 0 :]]
-        new = Verdicts(
-            [each for _, each in judged], np.array([fault for fault, _ in judged], np.int8), {}, {}
-        )
-        for tier in Isolation:
-            picks = [next((c.list_micros for c in each if c.tier is tier), None) for each in new.choices]
-            new.usable[tier] = np.array([pick is not None for pick in picks], np.bool_)
-            table = np.array([pick or (0,) * shape.gpu_count for pick in picks], np.int64)
-            new.list_micros[tier] = table.reshape(len(picks), shape.gpu_count).T.copy()
+        choices = [each for _, each in judged]
+        fault = np.array([fault for fault, _ in judged], np.int8)
+        choice_count = np.array([len(each) for each in choices], np.int8)
+        list_micros = np.zeros((MAX_CHOICES, shape.gpu_count, len(choices)), np.int64)
+        for code, each in enumerate(choices):
+            for preference, choice in enumerate(each):
+                list_micros[preference, :, code] = choice.list_micros
         if known is None:
-            return new
+            return Verdicts(choices, fault, choice_count, list_micros)
         return Verdicts(
-            known.choices + new.choices,
-            np.hstack((known.fault, new.fault)),
-            {tier: np.hstack((known.usable[tier], new.usable[tier])) for tier in Isolation},
-            {tier: np.hstack((known.list_micros[tier], new.list_micros[tier])) for tier in Isolation},
+            known.choices + choices,
+            np.concatenate((known.fault, fault)),
+            np.concatenate((known.choice_count, choice_count)),
+            np.concatenate((known.list_micros, list_micros), axis=2),
         )
 
 
@@ -121,9 +121,12 @@ def _judge(rig: Rig, shape: Shape) -> tuple[int, tuple[Choice, ...]]:
     for fault, test in tests.items():
         if not (fitting := [position for position in fitting if test(rig[position])]):
             return FAULTS.index(fault), ()
-    choices = []
+    choices: dict[tuple[int, ...], Choice] = {}
     for tier in Isolation:
-        picked = tuple(position for position in fitting if tier in rig[position].tiers)[: shape.gpu_count]
-        if tier.satisfies(shape.isolation) and len(picked) == shape.gpu_count:
-            choices.append(Choice(tier, picked, tuple(rig[position].list_micros for position in picked)))
-    return NO_FAULT if choices else FAULTS.index("gpu_count"), tuple(choices)
+        usable = tuple(position for position in fitting if tier in rig[position].tiers)
+        if tier.satisfies(shape.isolation) and len(usable) >= shape.gpu_count:
+            # An owner's minimum can put a cheap card over twice its list price, and leave a dear one under.
+            for picked in (usable[: shape.gpu_count], usable[-shape.gpu_count :]):
+                list_micros = tuple(rig[position].list_micros for position in picked)
+                choices.setdefault(list_micros, Choice(tier, picked, list_micros))
+    return NO_FAULT if choices else FAULTS.index("gpu_count"), tuple(choices.values())

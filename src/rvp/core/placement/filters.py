@@ -8,7 +8,7 @@ import numpy as np
 
 from rvp.core.kinds import Isolation, Network
 from rvp.core.leases import STOP_NOTICE
-from rvp.core.placement.cards import FAULTS, NO_FAULT
+from rvp.core.placement.cards import FAULTS, MAX_CHOICES, NO_FAULT
 from rvp.core.placement.facts import Shape
 from rvp.core.placement.fleet import COUNTRY_CODES, Bools, Columns, Fleet, Ints, country_code, text_code
 from rvp.core.pricing import DEFAULT_MAX_PRICE_FACTOR
@@ -68,19 +68,23 @@ def capable(fleet: Fleet, shape: Shape) -> Sieve:
 
 
 def prices(fleet: Fleet, shape: Shape, rows: Ints, rig: Ints) -> Ints:
-    """`pricing.price_of` for each row, in the strongest tier that the renter can afford; -1 if in none."""
+    """`pricing.price_of` for each row, with the first choice of cards that is within the limit; else -1."""
     memory = fleet.prices.of_memory(shape.memory_bytes)
     base = (fleet.columns.core_micros[rows] * shape.millicores + 999) // 1000 + memory
     if not shape.gpu_count:
         return np.where(base <= price_limit(fleet, shape, 0), base, -1)
-    verdicts, codes, least = fleet.rigs.verdicts(shape), rig[rows], fleet.columns.least_gpu_micros[rows]
-    best = np.full(len(rows), -1)
-    for tier in reversed(Isolation):
-        if tier.satisfies(shape.isolation):
-            listed = verdicts.list_micros[tier].take(codes, axis=1)
-            price = base + np.maximum(listed, least).sum(axis=0)
-            works = verdicts.usable[tier][codes] & (price <= price_limit(fleet, shape, listed.sum(axis=0)))
-            best = np.where(works, price, best)
+    verdicts, codes = fleet.rigs.verdicts(shape), rig[rows]
+    best, unpriced = np.full(len(rows), -1), np.arange(len(rows))
+    for preference in range(MAX_CHOICES):
+        if not len(unpriced := unpriced[verdicts.choice_count[codes[unpriced]] > preference]):
+            break
+        listed = verdicts.list_micros[preference].take(codes[unpriced], axis=1)
+        price = base[unpriced] + np.maximum(listed, fleet.columns.least_gpu_micros[rows[unpriced]]).sum(
+            axis=0
+        )
+        within = price <= price_limit(fleet, shape, listed.sum(axis=0))
+        best[unpriced] = np.where(within, price, -1)
+        unpriced = unpriced[~within]
     return best
 
 
