@@ -11,6 +11,7 @@ from rvp.sandbox.busybox import make_busybox_rootfs
 from rvp.sandbox.events import to_the_end
 from rvp.sandbox.findings import Finding
 from rvp.sandbox.host import SandboxHost, check_machine
+from rvp.sandbox.network.probe import network_findings
 from rvp.sandbox.probes import Prober
 
 __all__ = ["Finding", "examine"]
@@ -19,10 +20,11 @@ CAN_RUN = "A job can run"
 PROBE_TIMEOUT_S = 120
 
 
-async def examine(host: SandboxHost, tiers: Sequence[Isolation]) -> list[Finding]:
+async def examine(host: SandboxHost, tiers: Sequence[Isolation], *, internet: bool = True) -> list[Finding]:
     """Findings for each tier, in order. What is wrong with the machine is a finding, never an exception.
 
     A tier is fit for `network: none` jobs when all its findings but the `internet_only` ones held.
+    `internet=False` leaves those out, for an owner who allows no network.
     """
     rootfs = host.root / "doctor"
     try:
@@ -30,11 +32,14 @@ async def examine(host: SandboxHost, tiers: Sequence[Isolation]) -> list[Finding
         await to_the_end(asyncio.to_thread(_make_rootfs, rootfs))
         async with asyncio.TaskGroup() as group:
             examinations = [group.create_task(_examine_tier(host, tier, rootfs)) for tier in tiers]
+            if internet:
+                examinations.append(group.create_task(network_findings(host.root, tiers, rootfs)))
     except (RvpError, OSError) as error:
         return [_failure(tier, error) for tier in tiers]
     finally:
         await to_the_end(asyncio.to_thread(shutil.rmtree, rootfs, ignore_errors=True))
-    return [finding for examination in examinations for finding in examination.result()]
+    findings = [finding for examination in examinations for finding in examination.result()]
+    return sorted(findings, key=lambda finding: tiers.index(finding.isolation))
 
 
 def _make_rootfs(rootfs: Path) -> None:

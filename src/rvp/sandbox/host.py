@@ -30,6 +30,8 @@ def check_machine() -> None:
 class SandboxHost:
     """Only one may be open on a folder at a time. Making one touches nothing."""
 
+    _netstack = True  # Until this machine's runsc refuses it; then no host of this process asks again.
+
     def __init__(self, root: Path, *, gpus: GpuAccess | None = None) -> None:
         self.root = root.resolve()
         self.uplink = Uplink(self.root)
@@ -38,7 +40,6 @@ class SandboxHost:
         self._watcher = FileWatcher()
         self._sandboxes: dict[str, Sandbox] = {}
         self._starting: set[str] = set()
-        self._netstack = True  # Until this machine's runsc refuses it.
 
     async def recover(self) -> list[Sandbox]:
         """Take over the sandboxes, running or ended, that an earlier process left; clear the half-made."""
@@ -65,7 +66,7 @@ class SandboxHost:
             try:
                 return await self._start(spec, place)
             except NetstackUnavailableError:
-                self._netstack = False
+                SandboxHost._netstack = False
                 return await self._start(spec, place)
         except OSError as error:
             cause = str(error) or "a step timed out"

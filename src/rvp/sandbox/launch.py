@@ -26,6 +26,7 @@ from rvp.sandbox.process import Process, check_program, make_workdir, plan_proce
 from rvp.sandbox.record import FORMAT, Record, boot_id, save_record
 from rvp.sandbox.runtimes import Runtime, choose_runtime
 from rvp.sandbox.spec import SandboxError, SandboxSpec, StartError
+from rvp.sandbox.users import check_account_files
 
 MIN_MEMORY_BYTES = 6 * 1024 * 1024
 MIN_PROCESSES = 16
@@ -105,6 +106,7 @@ def _make_bundle(spec: SandboxSpec, place: Place, process: Process, ids: IdMap, 
             f"The sandbox cannot add its files to the image: {error.strerror}. Check its /etc and /usr."
         ) from error
     make_workdir(tree, process.cwd)
+    check_account_files(tree)  # Again, for what we have added may have changed where their links lead.
     if not any(Path(file.path).name == Path(process.args[0]).name for file in gpus.files):
         check_program(tree, process)
     config = place.bundle / "config.json"

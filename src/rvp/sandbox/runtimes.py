@@ -94,11 +94,11 @@ async def nvproxy_drivers() -> list[str]:
 def explain_failure(output: str) -> SandboxError | StartError:
     """Whose fault a failed create or start was, by the runtime's own words."""
     complaint = " ".join(output.split())[-MAX_COMPLAINT_CHARS:] or "it gave no reason"
-    if match := re.search(r"(failed to load |error finding executable |exec: )(.*)", output):
+    if match := re.search(r"(failed to load |error finding executable |process: exec:? )(.*)", output):
         missing = "no such file" in match[2] or "not found" in match[2]
+        cause = match[2].replace('\\"', "").strip(' "')[:MAX_COMPLAINT_CHARS]
         return StartError(
-            f"The command cannot be run: {match[2].strip()[:MAX_COMPLAINT_CHARS]}. "
-            "Check that it suits this image, user and processor.",
+            f"The command cannot be run: {cause}. Check that it suits this image, user and processor.",
             NOT_FOUND if missing else NOT_EXECUTABLE,
         )
     if "root network namespace" in output:

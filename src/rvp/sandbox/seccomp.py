@@ -74,7 +74,7 @@ _REFUSED = """
 _NAMESPACE_FLAGS = 0x7E020000  # Every CLONE_NEW* but CLONE_NEWTIME, whose bit clone uses for the exit signal.
 _CLONE_NEWTIME = 0x80
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
-_NETLINK_ROUTE = 0
+_NETLINK_ROUTE, _NETLINK_AUDIT = 0, 9
 _PERSONALITIES = (
     0,
     0x40000,
@@ -89,7 +89,7 @@ def seccomp_profile(isolation: Isolation) -> dict[str, Any]:
     """The `linux.seccomp` part of an OCI configuration."""
     rules = [
         _allow(" ".join(_ALLOWED.values())),
-        {"names": _REFUSED.split(), "action": "SCMP_ACT_ERRNO", "errnoRet": errno.EPERM},
+        _refuse(_REFUSED, errno.EPERM),
         # clone3 is absent on purpose: its flags are in memory, where a filter cannot see them.
         _allow("clone", _masked(0, _NAMESPACE_FLAGS, 0)),
         _allow("unshare", _masked(0, _NAMESPACE_FLAGS | _CLONE_NEWTIME, 0)),
@@ -99,12 +99,15 @@ def seccomp_profile(isolation: Isolation) -> dict[str, Any]:
         *(_allow("personality", _equal(0, value)) for value in _PERSONALITIES),
         _allow("ioprio_set", _masked(2, _IOPRIO_CLASS_MASK, _IOPRIO_CLASS_IDLE)),
     ]
+    # useradd, su and sudo abort unless the audit socket fails as it does on a kernel without auditing.
+    audit = (_equal(0, _AF_NETLINK), _equal(2, _NETLINK_AUDIT))
     if isolation is Isolation.CONTAINER:
-        rules.append(_allow("ptrace"))
+        rules += [_allow("ptrace"), _refuse("socket", errno.EPROTONOSUPPORT, *audit)]
         return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": rules}
     # runsc turns every errno into EPERM, on which glibc does not fall back and cannot start a thread.
     # "Ask the tracer" gives ENOSYS when no tracer listens, so ptrace may do all but listen.
     rules += [
+        _allow("socket", *audit),  # gVisor is such a kernel.
         _allow("ptrace", {"index": 0, "op": "SCMP_CMP_LT", "value": _PTRACE_SETOPTIONS}),
         _allow("ptrace", _masked(3, _PTRACE_O_TRACESECCOMP, 0)),
         *(_allow("ptrace", _equal(0, request)) for request in _PTRACE_QUERIES),
@@ -114,6 +117,10 @@ def seccomp_profile(isolation: Isolation) -> dict[str, Any]:
 
 def _allow(names: str, *conditions: dict[str, Any]) -> dict[str, Any]:
     return {"names": names.split(), "action": "SCMP_ACT_ALLOW", "args": list(conditions)}
+
+
+def _refuse(names: str, code: int, *conditions: dict[str, Any]) -> dict[str, Any]:
+    return {"names": names.split(), "action": "SCMP_ACT_ERRNO", "errnoRet": code, "args": list(conditions)}
 
 
 def _equal(index: int, value: int) -> dict[str, Any]:

@@ -35,6 +35,11 @@ def find_user(tree: JobTree, wanted: str) -> User:
     return User(uid, gid, tuple(dict.fromkeys([gid, *memberships])), home)
 
 
+def check_account_files(tree: JobTree) -> None:
+    for path in ("/etc/passwd", "/etc/group"):
+        _rows(tree, path, 0)
+
+
 def _look_up(wanted: str, rows: list[list[str]], kind: str, file: str) -> tuple[int, list[str] | None]:
     if _is_id(wanted):
         return int(wanted), next((row for row in rows if int(row[2]) == int(wanted)), None)
