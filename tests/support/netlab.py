@@ -63,6 +63,7 @@ class Node:
 
     def use_resolver(self, address: str) -> None:
         self._resolv_conf.write_text(f"nameserver {address}\n")
+        self._resolv_conf.chmod(0o644)
 
     def command(self, *argv: str | Path) -> list[str]:
         """`argv`, changed to run on this machine. It keeps its process id."""

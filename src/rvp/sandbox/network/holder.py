@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 import subprocess
 from collections.abc import Callable
@@ -10,15 +9,27 @@ from contextlib import suppress
 from ipaddress import IPv4Network
 from pathlib import Path
 
+from rvp.sandbox.events import until_readable
+from rvp.sandbox.ids import FIRST_HOST_ID
 from rvp.sandbox.network import rules
 from rvp.sandbox.network.layout import MTU, SLIRP_GATEWAY, TAP, TAP_ADDRESS
-from rvp.sandbox.network.namespace import TOOL_TIMEOUT_S, Namespace, find_tool, readable
+from rvp.sandbox.network.namespace import TOOL_TIMEOUT_S, Namespace, find_tool
 from rvp.sandbox.network.records import HolderRecord, Process, Records
 from rvp.sandbox.spec import SandboxError
+from rvp.sandbox.tools import TOOL_ENV
 
 MAX_SOCKETS = 65536
+# slirp4netns parses the jobs' packets, and its own sandbox leaves it /etc and /run. As the host's root it
+# could read the password hashes there and command the service manager, so it runs as an id that owns nothing.
+SLIRP_HOST_ID = FIRST_HOST_ID - 1
 
-_NICENESS = 10
+# It gets a tun device of its own, because some hosts keep theirs for root.
+_PREPARE = f"""
+mount -t tmpfs -o mode=755 tun /dev/net
+mknod -m 666 /dev/net/tun c 10 200
+ulimit -n {MAX_SOCKETS} 2>/dev/null || ulimit -n "$(ulimit -Hn)"
+exec nice "$@"
+"""
 _SETTINGS = {
     "ipv4/ip_forward": 1,
     "ipv4/conf/all/rp_filter": 1,
@@ -59,7 +70,7 @@ class Holder:
     @classmethod
     async def create(cls, records: Records) -> "Holder":
         """A holder that lets nothing out until `set_forbidden` and `connect`."""
-        namespace = Namespace.create()
+        namespace = await Namespace.create_owned_by(SLIRP_HOST_ID)
         try:
             with suppress(FileNotFoundError):
                 namespace.configure({"ipv6/conf/default/disable_ipv6": 1})
@@ -108,7 +119,7 @@ class Holder:
             return
         with suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-        await readable(self._pidfd)
+        await until_readable(self._pidfd)
         with suppress(ChildProcessError):
             os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
         self._untrack()
@@ -140,37 +151,44 @@ class Holder:
             with os.fdopen(ready_write, "wb"), os.fdopen(errors_write, "wb"):
                 self._spawn(ready_write, errors_write)
             with suppress(TimeoutError):
-                await asyncio.wait_for(readable(ready_read), TOOL_TIMEOUT_S)
+                await asyncio.wait_for(until_readable(ready_read), TOOL_TIMEOUT_S)
                 if ready.read(1):
                     return
             await self.disconnect()
             os.set_blocking(errors_read, False)
             lines = (errors.read(4096) or b"").decode(errors="replace").splitlines()
         reason = next((line for line in lines if not line.startswith("WARNING")), "it gave no reason")
-        raise SandboxError(f"slirp4netns did not start: {reason}. It needs version 1.0 or newer, and root.")
+        raise SandboxError(f"slirp4netns did not start: {reason}. Install version 1.0 or newer.")
 
     def _spawn(self, ready_fd: int, errors_fd: int) -> None:
-        process = subprocess.Popen(
-            [
-                find_tool("slirp4netns"),
-                *("--enable-sandbox", "--enable-seccomp", "--disable-host-loopback"),
-                *(f"--mtu={MTU}", f"--ready-fd={ready_fd}"),
-                *("--netns-type=path", f"/proc/self/fd/{self.namespace.fd}", TAP),
-            ],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=errors_fd,
-            pass_fds=(self.namespace.fd, ready_fd),
-            cwd="/",
-            env={},
-            start_new_session=True,
-            restore_signals=False,  # SIGPIPE stays ignored: nobody reads its errors once it has started.
-        )
+        with self.namespace.open_owner() as owner:
+            process = subprocess.Popen(
+                [
+                    *(
+                        find_tool("unshare"),
+                        "--mount",
+                        "--propagation=slave",
+                        "/bin/sh",
+                        "-ec",
+                        _PREPARE,
+                        "-",
+                    ),
+                    *(find_tool("nsenter"), f"--user=/proc/self/fd/{owner.fileno()}"),
+                    find_tool("slirp4netns"),
+                    *("--enable-sandbox", "--enable-seccomp", "--disable-host-loopback"),
+                    *(f"--mtu={MTU}", f"--ready-fd={ready_fd}"),
+                    *("--netns-type=path", f"/proc/self/fd/{self.namespace.fd}", TAP),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=errors_fd,
+                pass_fds=(self.namespace.fd, owner.fileno(), ready_fd),
+                cwd="/",
+                env=TOOL_ENV,
+                start_new_session=True,
+                restore_signals=False,  # SIGPIPE stays ignored: nobody reads its errors once it has started.
+            )
         self._track(process.pid)
         process.returncode = 0  # It may outlive us, and is reaped through the pidfd: Popen must not try.
         if slirp := Process.find(process.pid):
             self._records.save_holder(HolderRecord(self.id, slirp, self.namespace.fd))
-            sockets = min(MAX_SOCKETS, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-            with suppress(ProcessLookupError):
-                resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (sockets, sockets))
-                os.setpriority(os.PRIO_PROCESS, process.pid, _NICENESS)

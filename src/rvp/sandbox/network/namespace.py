@@ -3,19 +3,22 @@
 import asyncio
 import ctypes
 import os
-import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 
+from rvp.sandbox import tools
+from rvp.sandbox.events import until_readable
 from rvp.sandbox.spec import SandboxError
 
 TOOL_TIMEOUT_S = 30
 
 _CLONE_NEWNET = 0x40000000
-_PACKAGES = {"nft": "nftables", "ip": "iproute2", "tc": "iproute2"}
+_NS_GET_USERNS = 0xB701
+_PACKAGES = {"nft": "nftables", "ip": "iproute2", "tc": "iproute2", "slirp4netns": "slirp4netns"}
 
 
 class Namespace:
@@ -30,6 +33,30 @@ class Namespace:
         with _returning():
             _call("unshare", _CLONE_NEWNET)
             return cls()
+
+    @classmethod
+    async def create_owned_by(cls, host_id: int) -> "Namespace":
+        """One that belongs to a new user namespace, whose root is `host_id` on the host."""
+        with subprocess.Popen(
+            [find_tool("unshare"), "--user", "--net", "/bin/sh", "-c", "echo; read _"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as maker:
+            assert maker.stdout is not None
+            await until_readable(maker.stdout.fileno())
+            if (said := maker.stdout.readline()) != b"\n":
+                reason = said.decode(errors="replace").strip()
+                raise SandboxError(f"Cannot make the job network ({reason}). Turn on user namespaces.")
+            for name in ("uid_map", "gid_map"):
+                Path(f"/proc/{maker.pid}/{name}").write_text(f"0 {host_id} 1")
+            return cls(f"/proc/{maker.pid}/ns/net")
+
+    def open_owner(self) -> BinaryIO:
+        """The user namespace that it belongs to."""
+        import fcntl  # Only here, so that the package can be imported on Windows.
+
+        return os.fdopen(fcntl.ioctl(self.fd, _NS_GET_USERNS), "rb")
 
     @property
     def path(self) -> str:
@@ -70,11 +97,11 @@ class Namespace:
             given.seek(0)
             with self.entered():
                 process = subprocess.Popen(
-                    [find_tool(tool), *args], stdin=given, stdout=output, stderr=errors
+                    [find_tool(tool), *args], stdin=given, stdout=output, stderr=errors, env=tools.TOOL_ENV
                 )
             pidfd = os.pidfd_open(process.pid)
             try:
-                await asyncio.wait_for(readable(pidfd), TOOL_TIMEOUT_S)
+                await asyncio.wait_for(until_readable(pidfd), TOOL_TIMEOUT_S)
             except TimeoutError:
                 raise SandboxError(f"{tool} did not finish in {TOOL_TIMEOUT_S} s.") from None
             finally:
@@ -99,20 +126,7 @@ class Namespace:
 
 
 def find_tool(name: str) -> str:
-    path = shutil.which(name) or shutil.which(name, path="/usr/sbin:/usr/bin:/sbin:/bin")
-    if path is None:
-        raise SandboxError(f"A job's network needs {name}. Install the {_PACKAGES.get(name, name)} package.")
-    return path
-
-
-async def readable(fd: int) -> None:
-    loop = asyncio.get_running_loop()
-    ready = asyncio.Event()
-    loop.add_reader(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(fd)
+    return tools.find_tool(name, package=f"the {_PACKAGES.get(name, 'util-linux')} package")
 
 
 @contextmanager

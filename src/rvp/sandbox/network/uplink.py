@@ -139,8 +139,6 @@ class Uplink:
         if self._holder is None and (holder := Holder.adopt(self._records)):
             self._holder = holder
             self._slots = {job.slot for job in self._records.jobs() if job.holder_id == holder.id}
-            # The surviving jobs must not reach the router before the platform has named it again.
-            host.forbid([*map(ip_address, self._records.outside()), *host.outside_addresses()])
         return self._holder
 
     async def _ready(self) -> Holder:
@@ -148,6 +146,8 @@ class Uplink:
         async with self._lock:
             holder = self._holder = self._adopt() or await Holder.create(self._records)
             if self._keeper is None:
+                # Surviving jobs must not reach the router before the platform has named it again.
+                host.forbid([*map(ip_address, self._records.outside()), *host.outside_addresses()])
                 self._notices = host.change_notices()
                 asyncio.get_running_loop().add_reader(self._notices.fileno(), self._on_notice, self._notices)
                 self._keeper = asyncio.create_task(self._keep())
