@@ -47,6 +47,7 @@ def any_machine(rng: random.Random, number: int) -> MachineFacts:
         ),
         policy=Policy(
             min_core_price_micros=rng.choice([0, 0, rng.randrange(15_000)]),
+            min_gpu_price_micros=rng.choice([0, 0, rng.randrange(400_000)]),
             schedule=rng.choice([None, None, None, "23:00-07:00"]),
             timezone=rng.choice(["Europe/Moscow", "America/Los_Angeles", "Asia/Tokyo"]),
         ),

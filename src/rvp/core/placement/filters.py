@@ -22,57 +22,70 @@ CARD_MILLICORES, CARD_MEMORY_BYTES, CARD_DISK_BYTES = 4000, 12 * GIB, 50 * GIB
 
 @dataclass(frozen=True)
 class Sieve:
-    """The rows still in, and how many machines each key has ruled out."""
+    """Which rows are still in, and how many machines each key has ruled out."""
 
-    rows: Ints
+    left: Bools
+    count: int
     ruled_out: dict[str, int]
 
     def keep(self, key: str, passes: Bools) -> "Sieve":
-        if not (failed := len(self.rows) - int(np.count_nonzero(passes))):
+        left = self.left & passes
+        if (count := int(np.count_nonzero(left))) == self.count:
             return self
-        return Sieve(self.rows[passes], {**self.ruled_out, key: self.ruled_out.get(key, 0) + failed})
+        return Sieve(left, count, {**self.ruled_out, key: self.ruled_out.get(key, 0) + self.count - count})
+
+    def drop(self, key: str, rows: Ints | list[int]) -> "Sieve":
+        passes = np.ones(len(self.left), np.bool_)
+        passes[rows] = False
+        return self.keep(key, passes)
+
+    def rows(self) -> Ints:
+        return np.flatnonzero(self.left)
 
 
 def capable(fleet: Fleet, shape: Shape) -> Sieve:
     """The machines that could take it if they were empty and open."""
     columns = fleet.columns
-    left, count = columns.present.copy(), len(fleet)
-    ruled_out: dict[str, int] = {}
-
-    def keep(key: str, passes: Bools) -> None:
-        nonlocal count
-        before, count = count, int(np.count_nonzero(np.logical_and(left, passes, out=left)))
-        if count < before:
-            ruled_out[key] = ruled_out.get(key, 0) + before - count
-
+    sieve = Sieve(columns.present, len(fleet), {})
     if shape.gpu_count:
         faults = fleet.rigs.verdicts(shape).fault.take(columns.rig)
         for code, key in enumerate(FAULTS):
-            keep(key, faults != code)
-    keep("arch", columns.arch == text_code(shape.arch))
+            sieve = sieve.keep(key, faults != code)
+    sieve = sieve.keep("arch", columns.arch == text_code(shape.arch))
     if shape.countries:
         wanted = np.zeros(COUNTRY_CODES, np.bool_)
         wanted[[code for code in map(country_code, shape.countries) if code]] = True
-        keep("region", wanted.take(columns.country))
+        sieve = sieve.keep("region", wanted.take(columns.country))
     weaker_will_do = Isolation.CONTAINER.satisfies(shape.isolation)
-    keep("isolation", columns.gvisor | columns.container if weaker_will_do else columns.gvisor)
+    sieve = sieve.keep("isolation", columns.gvisor | columns.container if weaker_will_do else columns.gvisor)
     if shape.network is Network.INTERNET:
-        keep("network", columns.internet)
-    keep("cpus", columns.millicores >= shape.millicores)
-    keep("memory", columns.memory_bytes >= shape.memory_bytes)
-    keep("disk", columns.disk_bytes >= shape.disk_bytes)
+        sieve = sieve.keep("network", columns.internet)
+    sieve = sieve.keep("cpus", columns.millicores >= shape.millicores)
+    sieve = sieve.keep("memory", columns.memory_bytes >= shape.memory_bytes)
+    sieve = sieve.keep("disk", columns.disk_bytes >= shape.disk_bytes)
     if shape.bandwidth_bps:
-        keep("bandwidth", columns.proven_bps >= shape.bandwidth_bps)
-    sieve = Sieve(np.flatnonzero(left), ruled_out)
-    return sieve.keep("price", prices(fleet, shape, sieve.rows, columns.rig) >= 0)
+        sieve = sieve.keep("bandwidth", columns.proven_bps >= shape.bandwidth_bps)
+    return _affordable(fleet, shape, sieve)
+
+
+def _affordable(fleet: Fleet, shape: Shape, sieve: Sieve) -> Sieve:
+    columns = fleet.columns
+    if not shape.gpu_count:
+        for_cores = price_limit(fleet, shape, 0) - fleet.prices.of_memory(shape.memory_bytes)
+        return sieve.keep("price", columns.core_micros <= for_cores * 1000 // max(shape.millicores, 1))
+    doubtful = sieve.left
+    if shape.max_price_micros is None:  # Only an owner's minimum can then be too much.
+        doubtful = doubtful & columns.asks_more
+    rows = np.flatnonzero(doubtful)
+    return sieve.drop("price", rows[prices(fleet, shape, rows, columns.rig) < 0])
 
 
 def prices(fleet: Fleet, shape: Shape, rows: Ints, rig: Ints) -> Ints:
-    """`pricing.price_of` for each row, with the first choice of cards that is within the limit; else -1."""
+    """`pricing.price_of` for each row, with the first choice of cards within the limit; -1 if none is."""
     memory = fleet.prices.of_memory(shape.memory_bytes)
     base = (fleet.columns.core_micros[rows] * shape.millicores + 999) // 1000 + memory
     if not shape.gpu_count:
-        return np.where(base <= price_limit(fleet, shape, 0), base, -1)
+        return base
     verdicts, codes = fleet.rigs.verdicts(shape), rig[rows]
     best, unpriced = np.full(len(rows), -1), np.arange(len(rows))
     for preference in range(MAX_CHOICES):
@@ -97,32 +110,33 @@ def price_limit(fleet: Fleet, shape: Shape, cards_list_micros: int | Ints) -> in
 
 def in_window(columns: Columns, shape: Shape, sieve: Sieve, now_s: float) -> Sieve:
     """Open now and until the task should be done, unless it is bound to move anyway."""
-    left_s = columns.closes_at[sieve.rows] - (now_s + STOP_NOTICE.total_seconds())
-    duration = shape.duration or timedelta()
-    passes = left_s > duration.total_seconds()
-    if shape.duration and not passes.all():
-        longest_s = columns.longest_window_s[sieve.rows]
-        never_holds = longest_s < (duration + WINDOW_SLACK).total_seconds()
-        # A task that has saved nothing may be unable to move, so it waits for a window that holds it all.
-        if shape.checkpoint_every or (never_holds & ~passes).all():
-            worth_starting_s = np.minimum(longest_s / 2, WINDOW_SLACK.total_seconds())
-            passes |= never_holds & (left_s > worth_starting_s)
+    start_s, duration = now_s + STOP_NOTICE.total_seconds(), shape.duration or timedelta()
+    passes = columns.closes_at > start_s + duration.total_seconds()
+    never_holds = (
+        sieve.left & ~passes & (columns.longest_window_s < (duration + WINDOW_SLACK).total_seconds())
+    )
+    # A task that has saved nothing may be unable to move, so it waits for any window that holds it all.
+    if shape.duration and (shape.checkpoint_every or np.count_nonzero(never_holds) == sieve.count):
+        rows = np.flatnonzero(never_holds)
+        worth_starting_s = np.minimum(columns.longest_window_s[rows] / 2, WINDOW_SLACK.total_seconds())
+        passes[rows] = columns.closes_at[rows] > start_s + worth_starting_s
     return sieve.keep("window", passes)
 
 
-def with_room(fleet: Fleet, shape: Shape, sieve: Sieve) -> tuple[Sieve, Ints]:
-    """The machines that have room now, and their prices."""
+def with_room(fleet: Fleet, shape: Shape, sieve: Sieve) -> tuple[Sieve, Ints, Ints]:
+    """The machines that have room now, with their rows and their prices."""
     columns = fleet.columns
-    sieve = sieve.keep("busy", has_room(columns, shape, slice(None))[sieve.rows])
-    if shape.gpu_count:
-        sieve = sieve.keep("busy", fleet.rigs.verdicts(shape).fault[columns.free_rig[sieve.rows]] == NO_FAULT)
-    if blocked := [row for row in fleet.reservations.holds if is_reserved(fleet, shape, row)]:
-        unreserved = np.ones(len(columns.present), np.bool_)
-        unreserved[blocked] = False
-        sieve = sieve.keep("reserved", unreserved[sieve.rows])
-    price = prices(fleet, shape, sieve.rows, columns.free_rig)
-    # The cards within the renter's price are taken, and only dearer ones are free.
-    return sieve.keep("busy", price >= 0), price[price >= 0]
+    sieve = sieve.keep("busy", has_room(columns, shape, slice(None)))
+    if shape.gpu_count and sieve.count:
+        sieve = sieve.keep("busy", fleet.rigs.verdicts(shape).fault.take(columns.free_rig) == NO_FAULT)
+    holds = fleet.reservations.holds
+    if reserved := [row for row in holds if sieve.left[row] and is_reserved(fleet, shape, row)]:
+        sieve = sieve.drop("reserved", reserved)
+    rows = sieve.rows()
+    price = prices(fleet, shape, rows, columns.free_rig)
+    if (too_dear := price < 0).any():  # The cards within the renter's price are taken.
+        return sieve.drop("busy", rows[too_dear]), rows[~too_dear], price[~too_dear]
+    return sieve, rows, price
 
 
 def has_room(columns: Columns, shape: Shape, rows: int | slice) -> Any:

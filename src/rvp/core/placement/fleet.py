@@ -22,6 +22,7 @@ from rvp.core.schedule import Schedule, parse_schedule
 
 ASSUMED_DOWNLOAD_BPS = 50_000_000  # Until measured. It ranks a machine, but meets no requirement.
 ASSUMED_LATENCY_MS = 50.0
+MAX_MASKS_KEPT = 64
 COUNTRY_CODES = 26 * 26 + 1
 
 Bools = NDArray[np.bool_]
@@ -47,6 +48,7 @@ class Columns(NamedTuple):
     free_rig: Ints
     core_micros: Ints  # Raised to the owner's minimum.
     least_gpu_micros: Ints
+    asks_more: Bools  # Than the list price, for a core or any card.
     proven_bps: Floats
     download_bps: Floats
     latency_s: Floats
@@ -108,7 +110,7 @@ class Fleet:
         self._spare_rows: list[int] = []
         self._rigs_limit = 1024
         self._holders: dict[str, set[int]] = {}
-        self._holder_arrays: dict[str, Ints] = {}
+        self._holder_masks: dict[str, Bools] = {}
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -128,6 +130,8 @@ class Fleet:
         self._index(row, self.machines[row].cached if row in self.machines else frozenset(), facts.cached)
         self.machines[row] = Machine(facts.id, schedule, facts.cached, tuple(gpus), free_gpus)
         losses, exposure = evidence(facts.history)
+        core_micros = max(self.prices.core_micros, self.prices.before_fee(policy.min_core_price_micros))
+        least_gpu_micros = self.prices.before_fee(policy.min_gpu_price_micros)
         cap_bps = policy.bandwidth_bps or math.inf
         longest_s = schedule.longest.total_seconds() if schedule and schedule.longest else math.inf
         self._write(
@@ -148,8 +152,10 @@ class Fleet:
             free_disk_bytes=offer.disk_bytes - facts.used.disk_bytes,
             free_gpus=len(free_gpus),
             free_rig=self.rigs.code(free_gpus),
-            core_micros=max(self.prices.core_micros, self.prices.before_fee(policy.min_core_price_micros)),
-            least_gpu_micros=self.prices.before_fee(policy.min_gpu_price_micros),
+            core_micros=core_micros,
+            least_gpu_micros=least_gpu_micros,
+            asks_more=core_micros > self.prices.core_micros
+            or any(self.rigs.card(gpu).list_micros < least_gpu_micros for gpu in gpus),
             proven_bps=min(facts.download_bps or 0, cap_bps),
             download_bps=min(facts.download_bps or ASSUMED_DOWNLOAD_BPS, cap_bps),
             latency_s=_bounded(ASSUMED_LATENCY_MS if facts.latency_ms is None else facts.latency_ms, 6e4)
@@ -200,11 +206,14 @@ class Fleet:
             closes_at = until if window.open else -math.inf
             self._write(rows, closes_at=closes_at, window_from=now_s, window_until=until)
 
-    def holding(self, key: str) -> Ints | None:
-        """The rows of the machines that have this download already, if any has."""
-        if key in self._holders and key not in self._holder_arrays:
-            self._holder_arrays[key] = np.fromiter(self._holders[key], np.int64)
-        return self._holder_arrays.get(key)
+    def holding(self, key: str) -> Bools | None:
+        """Which machines have this download already; None if none has."""
+        if key in self._holders and key not in self._holder_masks:
+            if len(self._holder_masks) >= MAX_MASKS_KEPT:
+                self._holder_masks.clear()
+            mask = self._holder_masks[key] = np.zeros(len(self._store.present), np.bool_)
+            mask[list(self._holders[key])] = True
+        return self._holder_masks.get(key)
 
     def _write(self, rows: int | list[int], **values: Any) -> None:
         for name, value in values.items():
@@ -216,6 +225,7 @@ class Fleet:
             grown = size + max(size // 16, 1)
             if grown > len(self._store.present):
                 self._store = Columns._make(np.pad(column, (0, 2 * grown - size)) for column in self.columns)
+                self._holder_masks.clear()
             self.columns = Columns._make(column[:grown] for column in self._store)
             self.columns.window_until[size:] = math.inf
             self.columns.window_from[size:] = -math.inf
@@ -225,7 +235,8 @@ class Fleet:
 
     def _index(self, row: int, before: frozenset[str], after: frozenset[str]) -> None:
         for key in before ^ after:
-            self._holder_arrays.pop(key, None)
+            if key in self._holder_masks:
+                self._holder_masks[key][row] = key in after
             holders = self._holders.setdefault(key, set())
             holders ^= {row}
             if not holders:

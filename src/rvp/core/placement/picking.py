@@ -19,6 +19,7 @@ from rvp.core.policy import Claim
 GPU_GUARD_PATIENCE = timedelta(seconds=30)  # Then a CPU task with nowhere else to go may strand a card.
 SPARE_CANDIDATES = 64  # Beyond one for each task, since other batches take machines too.
 MAX_SIEVES_KEPT = 32
+ROWS_AT_ONCE = 8192  # So that the many steps of a score stay in the CPU's cache.
 
 
 class Terms(NamedTuple):
@@ -29,9 +30,10 @@ class Terms(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    sieve: Sieve
+    ruled_out: dict[str, int]
+    rows: Ints
     ranks: Floats
-    forecast: scoring.Forecast
+    elapsed_s: Floats
     stranding: int  # How many of the machines are a last resort.
 
     def best(self, count: int) -> Ints:
@@ -57,29 +59,22 @@ class Survey:
         return filters.in_window(self.fleet.columns, shape, self.capable(shape), self.now_s)
 
     def ranking(self, shape: Shape) -> Ranking:
-        columns = self.fleet.columns
-        sieve, prices = filters.with_room(self.fleet, shape, self.open(shape))
-        if not len(sieve.rows):
-            nothing = np.zeros(0)
-            return Ranking(sieve, nothing, scoring.Forecast(nothing, nothing, nothing), 0)
-        forecast = scoring.forecast(self.fleet, shape, sieve.rows, self.now_s)
-        ranks = scoring.rank(columns, shape, sieve.rows, prices, forecast.elapsed_s)
-        stranding = 0
-        if not shape.gpu_count and len(carded := np.flatnonzero(columns.free_gpus[sieve.rows])):
-            strands = carded[filters.strands_gpu(columns, shape, sieve.rows[carded])]
-            ranks[strands] += scoring.LAST_RESORT
-            stranding = len(strands)
-        return Ranking(sieve, ranks, forecast, stranding)
+        sieve, rows, prices = filters.with_room(self.fleet, shape, self.open(shape))
+        ranks, elapsed_s = np.empty(len(rows)), np.empty(len(rows))
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            part = slice(start, start + ROWS_AT_ONCE)
+            elapsed_s[part] = scoring.forecast(self.fleet, shape, rows[part], self.now_s).elapsed_s
+            ranks[part] = scoring.rank(self.fleet.columns, shape, rows[part], prices[part], elapsed_s[part])
+        stranding = int(np.count_nonzero(ranks >= scoring.LAST_RESORT))
+        return Ranking(sieve.ruled_out, rows, ranks, elapsed_s, stranding)
 
     def shunned(self, task: QueuedTask) -> set[int]:
         """The rows of the machines that it failed on, unless no other could ever take it."""
         rows = [self.fleet.rows[each] for each in task.avoid if each in self.fleet]
         if not rows:
             return set()
-        capable = self.capable(task.shape).rows
-        if len(capable) <= len(rows) and set(capable.tolist()) <= set(rows):
-            return set()
-        return set(rows)
+        capable = self.capable(task.shape)
+        return set(rows) if np.count_nonzero(capable.left[rows]) < capable.count else set()
 
     def terms(self, shape: Shape, row: int) -> Terms | None:
         """What the machine would give the shape as it stands now, if it still has room."""
@@ -143,16 +138,16 @@ class Batch:
     def _shortlist(self, extra: int) -> None:
         ranking = self._survey.ranking(self.shape)
         best = ranking.best(len(self.tasks) + SPARE_CANDIDATES + extra)
-        rows = ranking.sieve.rows[best]
+        rows = ranking.rows[best]
         # Every placement takes some cores, so their count tells whether an entry's rank still holds.
         stamps = self._survey.fleet.columns.free_millicores[rows]
-        entries = (ranking.ranks[best], rows, ranking.forecast.elapsed_s[best], stamps)
+        entries = (ranking.ranks[best], rows, ranking.elapsed_s[best], stamps)
         self._heap: list[tuple[float, int, float, int]] = list(
             zip(*map(np.ndarray.tolist, entries), strict=True)
         )
         self._candidates, self._stranding = len(ranking.ranks), ranking.stranding
         self._cutoff = self._heap[-1][0] if len(best) < self._candidates else math.inf
-        self._ruled_out = ranking.sieve.ruled_out
+        self._ruled_out = ranking.ruled_out
         self._listed_at = self._state()
 
     def _best(self, shunned: set[int], ceiling: float) -> Terms | None:
@@ -168,14 +163,8 @@ class Batch:
             elif stamp == (free := columns.free_millicores.item(row)):
                 found = terms
             else:
-                heapq.heapreplace(heap, (self._rank(terms, elapsed_s), row, elapsed_s, free))
+                rank = float(scoring.rank(columns, self.shape, row, terms.price_micros, elapsed_s))
+                heapq.heapreplace(heap, (rank, row, elapsed_s, free))
         for entry in skipped:
             heapq.heappush(heap, entry)
         return found
-
-    def _rank(self, terms: Terms, elapsed_s: float) -> float:
-        columns, shape, row = self._survey.fleet.columns, self.shape, terms.row
-        rank = float(scoring.rank(columns, shape, row, terms.price_micros, elapsed_s))
-        if not shape.gpu_count and columns.free_gpus[row] and filters.strands_gpu(columns, shape, row):
-            return rank + scoring.LAST_RESORT
-        return rank

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
-from rvp.core.placement import reservations
+from rvp.core.placement import reservations, scoring
 from rvp.core.placement.facts import Placement, Plan, QueuedTask, Quote, Shape, Standing
 from rvp.core.placement.fair_share import Accounts, age_order, turns
 from rvp.core.placement.fleet import Fleet
@@ -62,19 +62,21 @@ def quote(fleet: Fleet, shape: Shape, now: datetime, limit: int) -> list[Quote]:
         return []
     survey = Survey(fleet, now)
     ranking = survey.ranking(shape)
+    rows = ranking.rows[ranking.best(max(limit, 0))]
+    forecast = scoring.forecast(fleet, shape, rows, survey.now_s)
     quotes = []
-    for position in ranking.best(max(limit, 0)).tolist():
-        terms = survey.terms(shape, int(ranking.sieve.rows[position]))
+    for position, row in enumerate(rows.tolist()):
+        terms = survey.terms(shape, row)
         assert terms, "a ranked machine has room"
         left_s = fleet.columns.closes_at.item(terms.row) - survey.now_s
-        cost = round(terms.price_micros * ranking.forecast.paid_s.item(position) / 3600)
+        cost = round(terms.price_micros * forecast.paid_s.item(position) / 3600)
         quotes.append(
             Quote(
                 machine_id=fleet.machines[terms.row].id,
                 claim=terms.claim,
                 isolation=terms.isolation,
                 price_micros=terms.price_micros,
-                reliability=ranking.forecast.survival.item(position),
+                reliability=forecast.survival.item(position),
                 time_left=timedelta(seconds=left_s) if left_s < math.inf else None,
                 expected_cost_micros=cost if shape.duration else None,
             )
@@ -87,7 +89,7 @@ def explain(fleet: Fleet, shape: Shape, now: datetime) -> dict[str, int]:
     if not fleet:
         return {"no_machines": 1}
     ranking = Survey(fleet, now).ranking(shape)
-    return {**ranking.sieve.ruled_out, **({"kept_for_gpu": ranking.stranding} if ranking.stranding else {})}
+    return {**ranking.ruled_out, **({"kept_for_gpu": ranking.stranding} if ranking.stranding else {})}
 
 
 def _batches(survey: Survey, queue: Sequence[QueuedTask]) -> tuple[list[Batch], dict[int, Batch]]:

@@ -21,12 +21,10 @@ def hold(survey: Survey, task: QueuedTask, contested: Bools | None = None) -> bo
     The choice is made anew in every pass. What a reserved machine lacks never grows, so a change is a gain.
     """
     fleet = survey.fleet
-    rows = survey.open(task.shape).rows
-    if contested is not None and not contested[rows].any():
+    usable = survey.open(task.shape)
+    if contested is not None and not (contested & usable.left).any():
         return False
-    eligible = np.ones(len(fleet.columns.present), np.bool_)
-    eligible[[*fleet.reservations.holds, *survey.shunned(task)]] = False
-    if not len(rows := rows[eligible[rows]]):
+    if not len(rows := usable.drop("reserved", [*fleet.reservations.holds, *survey.shunned(task)]).rows()):
         return False
     fleet.reservations.holds[_nearest(survey, task, rows)] = task.shape
     fleet.reservations.task_ids.add(task.id)

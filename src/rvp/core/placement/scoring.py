@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rvp.core.placement.facts import Shape
+from rvp.core.placement.filters import strands_gpu
 from rvp.core.placement.fleet import Columns, Fleet, Floats, Ints
 from rvp.core.reliability import survival_given
 from rvp.core.units import GIB
@@ -57,7 +58,9 @@ def rank(
     ranks = (
         np.log((price + 1) * elapsed_s) + FULL_MACHINE_PENALTY * taken + TIE_BREAK * columns.tie_break[rows]
     )
-    return ranks if shape.gpu_count else ranks + FREE_GPU_PENALTY * (columns.free_gpus[rows] > 0)
+    if shape.gpu_count or not (has_free_card := columns.free_gpus[rows] > 0).any():
+        return ranks
+    return ranks + FREE_GPU_PENALTY * has_free_card + LAST_RESORT * strands_gpu(columns, shape, rows)
 
 
 def _setup_s(fleet: Fleet, shape: Shape, rows: Ints) -> Floats:
@@ -65,10 +68,6 @@ def _setup_s(fleet: Fleet, shape: Shape, rows: Ints) -> Floats:
     missing_bytes = np.zeros(len(rows))
     for download in shape.downloads:
         size_bytes = ASSUMED_DOWNLOAD_BYTES if download.size_bytes is None else download.size_bytes
-        if (holders := fleet.holding(download.key)) is None:
-            missing_bytes += size_bytes
-        else:
-            lacks = np.ones(len(columns.present), np.bool_)
-            lacks[holders] = False
-            missing_bytes += lacks[rows] * float(size_bytes)
+        holders = fleet.holding(download.key)
+        missing_bytes += size_bytes if holders is None else ~holders[rows] * float(size_bytes)
     return missing_bytes * 8 / columns.download_bps[rows] + SETUP_ROUND_TRIPS * columns.latency_s[rows]
