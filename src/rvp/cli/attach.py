@@ -50,8 +50,8 @@ def ending(job: Job) -> str:
 
 
 def why_waiting(waiting: dict[str, int]) -> str:
-    counts = ", ".join(f"{count} by {need}" for need, count in waiting.items() if count)
-    return f"machines ruled out: {counts}" if counts else "no machine is online"
+    counts = ", ".join(f"{need} ({count})" for need, count in waiting.items())
+    return f"machines ruled out by {counts}" if counts else "no machine is available"
 
 
 def write_output(output: Output, *, all_to_stderr: bool = False) -> None:
@@ -88,7 +88,9 @@ class _Watcher:
 
     def _tell(self, job: Job) -> None:
         for attempt in job.attempts:
-            if self._is_news(attempt.task, attempt.number, "placed"):
+            is_news = self._is_news(attempt.task, attempt.number, "placed")
+            # A quick job's output may come first, and only a move is worth breaking its line for.
+            if is_news and (attempt.number > 1 or not self._mid_line):
                 self.say(
                     f"rvp: job {job.id} {'runs on' if attempt.number == 1 else 'moved to'} machine "
                     f"{attempt.machine_id} ({attempt.isolation}) at {cell(attempt.price_per_hour)} "

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import yaml
@@ -20,6 +21,14 @@ KeyPath = tuple[str | int, ...]
 _NULLS = ("", "~", "null", "Null", "NULL")
 _VERBATIM = ("env", "command", "entrypoint")  # In these even `null` is a word.
 _SIZES = ("memory", "disk", "shm_size")  # A job's `spec` gives these in bytes, and must read back.
+_NUMBERS = ("cpus", "budget", "max_price")  # JSON writers give small ones an exponent.
+_NO_BREAK_SPACES = "replace the no-break spaces with ordinary ones"
+# What copying from a web page or a chat leaves behind. YAML's own errors would not name it.
+_PASTE_MARKS = {
+    r"(?m)^```": "remove the ``` lines around the job",
+    r"(?m)^[ -]*\xa0|:\xa0": _NO_BREAK_SPACES,
+    r"(?m)^ *(//|/\*)": "a comment starts with #",
+}
 _HARMLESS_TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{kind}" for kind in ("str", "int", "float", "bool", "seq", "map")
 }
@@ -70,6 +79,9 @@ def _json_as_yaml(text: str) -> str:
 
 
 def _syntax_problem(path: str, text: str, error: yaml.MarkedYAMLError) -> InvalidInputError:
+    for pattern, remedy in _PASTE_MARKS.items():
+        if found := re.search(pattern, text):
+            return problem_at(path, text.count("\n", 0, found.start()) + 1, remedy)
     mark = error.problem_mark or error.context_mark
     if mark and text[mark.index : mark.index + 1] == "\t":
         return problem_at(path, mark.line + 1, "YAML does not allow this tab; use spaces")
@@ -95,10 +107,11 @@ class _Reader:
         found = None
         for event in self._events:
             if isinstance(event, yaml.DocumentStartEvent):
-                value = self._value(next(self._events), ())
-                if found is not None and value is not None:
+                root = next(self._events)
+                if found is None:
+                    found = self._value(root, ())
+                elif getattr(root, "value", None) != "":
                     raise self._problem(event, "a second document starts here; a file holds one job")
-                found = value if found is None else found
         return found
 
     def _value(self, event: Any, key_path: KeyPath) -> object:
@@ -149,6 +162,8 @@ class _Reader:
             here, name = (*key_path, key.value), repr(key.value[:60])
             if here in self.lines:
                 raise self._problem(key, f"{name} is already set on line {self.lines[here]}; remove one")
+            if key.value.startswith("\xa0") or ":\xa0" in key.value:
+                raise self._problem(key, _NO_BREAK_SPACES)
             self.lines[here] = _line(key)
             event = next(self._events)
             if self._lacks_colon(key, event):
@@ -191,4 +206,6 @@ def _scalar(event: Any, key_path: KeyPath) -> object:
         return text
     if key_path and key_path[-1] in _SIZES and re.fullmatch(r"[1-9][0-9]{0,18}", text):
         return int(text)
+    if key_path and key_path[-1] in _NUMBERS and re.fullmatch(r"[0-9]+(\.[0-9]+)?[eE][-+]?[0-9]{1,2}", text):
+        return Decimal(text)
     return None if text in _NULLS else text

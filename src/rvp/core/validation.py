@@ -22,7 +22,7 @@ _WORDING = {
     "string_unicode": "must be valid Unicode",
     "int_type int_parsing int_from_float": "must be a whole number",
     "bool_type bool_parsing": "must be true or false",
-    "string_too_short": "must have at least {min_length} character(s)",
+    "string_too_short": "is too short: the least length is {min_length}",
     "string_too_long": "must have at most {max_length} characters",
     "too_long": "must have at most {max_length} entries",
     "enum literal_error": "must be {expected}",

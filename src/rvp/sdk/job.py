@@ -40,7 +40,7 @@ class JobHandle(Resource[Mode]):
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not has_ended(self.info):
             left_s = max(0.0, deadline - time.monotonic())
-            wait_s = math.ceil(min(left_s, MAX_WAIT_S))
+            wait_s = round(min(left_s, MAX_WAIT_S), 3)
             call = Call(
                 "GET", self._path, query={"wait": wait_s}, read_timeout_s=wait_s + limits.READ_TIMEOUT_S
             )

@@ -65,9 +65,12 @@ def _bind(
 
 
 def _iterate(items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    async def step() -> T:  # So that even the first `anext` is made under `finish`, hidden from any loop.
+        return await anext(items)
+
     try:
         while True:
-            yield finish(items.__anext__())
+            yield finish(step())
     except StopAsyncIteration:
         return
     finally:
