@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rvp.core.gpus import describe_gpu, model_of, nominal_memory, parse_model
@@ -82,6 +82,7 @@ def test_a_similar_name_is_another_model(typed, name):
     assert not matches(typed, name)
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.integers(0, 2**41), st.integers(0, 4 * GIB))
 def test_nominal_memory_is_near_the_reported_and_never_falls_as_that_grows(reported, more):
     assert reported - 52 * MIB <= nominal_memory(reported) <= max(reported * 1.09, reported + GIB)

@@ -251,7 +251,7 @@ def test_a_cpu_task_that_has_waited_still_pays_more_rather_than_strand_a_card():
 
 def test_nothing_is_kept_for_a_card_that_is_taken_or_could_not_be_fed_anyway():
     assert where(fleet_of(machine(cores=2, gpus=[card()])), shape()) == "m"
-    queue = [task(1, shape(gpu_count=1)), task(2, shape(cores=3))]
+    queue = [task(1, shape(cores=3)), task(2, shape(gpu_count=1))]
     assert len(plan(fleet_of(machine(cores=4, gpus=[card()])), queue, {}, NOW).placements) == 2
 
 

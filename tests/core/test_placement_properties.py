@@ -8,6 +8,7 @@ from itertools import combinations
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from rvp.core.gpus import model_of, nominal_memory, parse_model
 from rvp.core.kinds import Isolation, Network
@@ -132,8 +133,7 @@ def test_a_plan_gives_only_what_the_rules_allow_and_leaves_no_task_that_had_a_pl
     for each in result.placements:
         wanted = queue[each.task_id].shape
         lawful = list(lawful_terms(by_id[each.machine_id], claims[each.machine_id], wanted))
-        claim = Claim(*(getattr(each.claim, name) for name in ("millicores", "memory_bytes", "disk_bytes")))
-        claim += Claim(gpu_uuids=tuple(sorted(each.claim.gpu_uuids)))
+        claim = structs.replace(each.claim, gpu_uuids=tuple(sorted(each.claim.gpu_uuids)))
         assert (claim, each.isolation, each.price_micros) in lawful
         assert each.isolation is lawful[0][1]
         if wanted.max_price_micros or by_id[each.machine_id].policy.min_gpu_price_micros == 0:

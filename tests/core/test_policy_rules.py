@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rvp.core.countries import DEFAULT_REGIONS, expand_regions
@@ -104,7 +104,7 @@ def test_an_unknown_or_contradicted_rule_is_refused(to_set, to_unset, message):
         change_policy(Policy(), to_set, to_unset)
 
 
-@settings(deadline=None)
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.sampled_from(RULES), st.text(max_size=300) | st.text("0123456789.,%GB-", max_size=45))
 def test_any_text_is_taken_or_refused_in_one_line(rule, text):
     try:

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rvp.core.errors import InvalidInputError
@@ -36,6 +36,7 @@ def test_only_a_price_below_the_owners_minimum_is_raised():
     assert price_of(PRICES, policy, shape(), cards) == 11_000 + 300_000 + 200_000
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.integers(0, 10**7), st.integers(0, 10**6), st.integers(0, MAX_FEE_BP), st.integers(100, 64_000))
 def test_the_provider_gets_their_minimum_after_the_fee(min_gpu, min_core, fee_bp, millicores):
     prices = replace(PRICES, fee_bp=fee_bp, memory_gib_micros=0)

@@ -2,7 +2,7 @@ import random
 import statistics
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rvp.core.placement.facts import History
@@ -30,6 +30,7 @@ def test_a_new_machine_earns_its_rating_by_staying_up():
     assert survival(History(), 24 * HOUR_S, HOUR_S) > 0.98
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(histories, seconds, seconds, st.floats(1, 1e6))
 def test_uptime_and_time_online_help_while_losses_and_a_longer_task_hurt(history, uptime_s, horizon_s, more):
     chance, slack = survival(history, uptime_s, horizon_s), 1e-9

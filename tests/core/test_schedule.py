@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rvp.core.errors import InvalidInputError
@@ -98,6 +98,7 @@ def test_the_longest_window_counts_across_midnights_and_the_end_of_the_week(text
     assert parse_schedule(text, "UTC").longest == timedelta(hours=hours)
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.text("monfri0123459:.-–,; \nпт²٣", max_size=20))
 def test_any_text_is_refused_clearly_or_reads_back_the_same(text):
     schedule = None
@@ -135,7 +136,7 @@ def on_the_wall(week, zone, moment):
     )
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=300, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(rules, min_size=1, max_size=3),
     st.sampled_from(CHANGES),

@@ -50,9 +50,11 @@ def plan(fleet: Fleet, queue: Sequence[QueuedTask], standings: Mapping[str, Stan
             reservations.hold(survey, task)
     reservations.reserve(survey, accounts, batches, (task for task in holders if task.id in state.task_ids))
 
-    ready = (task for batch in batches if batch.has_room for task in batch.tasks if task.id not in placed)
-    for task in turns(accounts, ready):
-        place(task)
+    # Twice, because a CPU task that had to spare a card may find it taken by the end of the first round.
+    for _ in range(2):
+        ready = (task for batch in batches if batch.has_room for task in batch.tasks if task.id not in placed)
+        for task in turns(accounts, (task for task in ready if accounts[task.account_id].allows(task.shape))):
+            place(task)
     return Plan(list(placed.values()), _waiting(fleet, accounts, batches, placed))
 
 
