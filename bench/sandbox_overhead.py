@@ -10,6 +10,7 @@ program, so the ratios mean something only on a quiet machine.
 import argparse
 import asyncio
 import os
+import secrets
 import statistics
 import sys
 import tempfile
@@ -54,7 +55,9 @@ async def native_s(rootfs: Path) -> tuple[float, float]:
 
 async def sandboxed_s(host: SandboxHost, rootfs: Path, tier: Isolation) -> tuple[float, float]:
     began = time.perf_counter()
-    spec = job(rootfs, tier, args=COMMAND, env=ENV, millicores=1000, memory_bytes=1024 * MIB)
+    spec = job(
+        rootfs, tier, id=secrets.token_hex(6), args=COMMAND, env=ENV, millicores=1000, memory_bytes=1024 * MIB
+    )
     return float((await run(host, spec)).text), time.perf_counter() - began
 
 

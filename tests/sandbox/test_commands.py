@@ -110,6 +110,8 @@ async def test_the_images_owners_modes_and_tmp_are_kept(host, tier, rootfs):
         ({"workdir": "/etc/passwd"}, 125, "Not a directory"),
         ({"workdir": "/proc/self/fd/7"}, 125, "leads into /proc"),
         ({"workdir": "/" + "x" * 300}, 125, "too long"),
+        ({"workdir": "/x" * 600}, 125, "too long"),
+        ({"env": {"PATH": ":" * 1000}}, 125, "Shorten it"),
         ({"env": {"A=B": "c"}}, 125, "cannot name a variable"),
         ({"env": {"A": "\0"}}, 125, "NUL"),
         ({"env": {"A": "x" * MAX_STRING_BYTES}}, 125, "bytes each"),
@@ -131,6 +133,24 @@ async def test_a_job_that_cannot_start_says_why_and_leaves_nothing(
         await host.start(spec)
     assert raised.value.exit_code == status
     await until_no_traces(host.root, spec.id)
+
+
+async def test_a_program_that_the_kernel_cannot_load_is_never_the_machines_fault(host, tier, rootfs):
+    (rootfs / "broken").write_bytes(b"\x7fELF" + bytes(300))
+    (rootfs / "broken").chmod(0o755)
+    spec = job(rootfs, tier, args=("/broken",))
+    if tier is Isolation.GVISOR:
+        with pytest.raises(StartError, match="exec format error"):
+            await host.start(spec)
+    else:  # As under Docker, it shows only when the started container tries.
+        ended = await run(host, spec)
+        assert ended.exit.code != 0
+        assert b"exec format error" in ended.stderr
+
+
+async def test_the_working_folder_need_not_be_the_users_own(host, tier, rootfs):
+    (rootfs / "root").chmod(0o700)
+    assert (await run(host, job(rootfs, tier, "echo ran", user="app", workdir="/root"))).text == "ran"
 
 
 @pytest.mark.parametrize("file", ["etc/passwd", "etc/group"])

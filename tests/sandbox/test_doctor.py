@@ -23,7 +23,7 @@ def broken(findings: list[Finding]) -> set[str]:
 
 async def test_every_guarantee_holds_here_and_nothing_is_left(host):
     findings = await examine(host, list(Isolation))
-    assert [finding for finding in findings if not finding.held] == []
+    assert [finding.detail for finding in findings if not finding.held] == []
     for tier in Isolation:
         kinds = [finding.internet_only for finding in findings if finding.isolation is tier]
         assert kinds.count(False) == 15

@@ -99,6 +99,15 @@ async def test_the_job_ends_with_its_first_process_and_its_outputs_stay(host, ti
     assert [(sandbox.outputs / "a").read_text(), (sandbox.checkpoint / "b").read_text()] == ["1\n", "2\n"]
 
 
+async def test_a_strict_umask_in_the_agent_does_not_reach_the_job(host, tier, rootfs):
+    spec = job(rootfs, tier, "cat /etc/hosts >/dev/null && ls . && umask", user="app", workdir="/new")
+    umask = os.umask(0o077)
+    try:
+        assert (await run(host, spec)).text == "0022"
+    finally:
+        os.umask(umask)
+
+
 async def test_destroying_a_running_job_leaves_nothing(host, tier, rootfs):
     sandbox = await host.start(job(rootfs, tier, "sleep 600"))
     before = "\n".join(traces(host.root, sandbox.id))
@@ -246,6 +255,18 @@ async def test_a_half_made_sandbox_is_cleared(host, root, tier, rootfs, last_ste
     assert traces(root, sandbox_id)
     assert await host.recover() == []
     await until_no_traces(root, sandbox_id)
+
+
+async def test_a_job_whose_network_cannot_be_taken_over_is_lost_and_stopped(host, root, rootfs, monkeypatch):
+    async def refuse(_):
+        raise SandboxError("nft is not installed. Install nftables.")
+
+    sandbox_id = await start_and_die(root, rootfs, Isolation.CONTAINER)
+    edit_record(root, sandbox_id, network="internet")
+    monkeypatch.setattr(host.uplink, "recover", refuse)
+    (sandbox,) = await host.recover()
+    assert (await sandbox.wait()).code is None
+    assert Cgroup(Layout(root).place(sandbox_id).name).pids() == set()
 
 
 async def test_a_record_from_a_newer_agent_is_not_touched(host, root, rootfs):

@@ -91,7 +91,9 @@ async def test_a_job_is_held_to_its_share_of_a_core(root, tier, rootfs, monkeypa
     monkeypatch.setattr(cgroups, "JOBS_WEIGHT", 1000)
 
     async def throttled_periods(millicores: int) -> int:
-        sandbox = await host.start(job(rootfs, tier, "while :; do :; done", millicores=millicores))
+        sandbox = await host.start(
+            job(rootfs, tier, "while :; do :; done", millicores=millicores, id="spinner")
+        )
         await until(lambda: sandbox.usage().cpu_ms > 400)
         stat = (cgroup_of(host, sandbox).folder("cpu") / "cpu.stat").read_text()
         await sandbox.destroy()
@@ -103,7 +105,7 @@ async def test_a_job_is_held_to_its_share_of_a_core(root, tier, rootfs, monkeypa
 
 
 async def test_a_job_yields_to_the_owners_programs(host, tier, rootfs):
-    sandbox = await host.start(job(rootfs, tier, "sleep 600 & echo ready; wait"))
+    sandbox = await host.start(job(rootfs, tier, "sleep 600 & echo ready; wait", id="a-renters-job"))
     await until_printed(sandbox, b"ready")
     group = cgroup_of(host, sandbox)
     weight, ordinary = ("cpu.weight", 100) if cgroups.is_v2() else ("cpu.shares", 1024)

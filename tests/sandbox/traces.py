@@ -9,7 +9,7 @@ from pathlib import Path
 def traces(root: Path, sandbox_id: str) -> list[str]:
     """Mounts, loop devices, cgroups, id claims, folders and processes that carry this sandbox's id."""
     found = Path("/proc/self/mountinfo").read_text().splitlines()
-    for pattern in ("rvp/*", "*/rvp/*"):
+    for pattern in ("rvp*/*", "*/rvp*/*"):
         found += map(str, Path("/sys/fs/cgroup").glob(pattern))
     found += map(str, [*Path("/run/rvp/jobs").glob("*"), *root.glob("sandboxes/*")])
     for claim in Path("/run/rvp/ids").glob("*"):

@@ -9,6 +9,7 @@ from typing import Any
 
 from rvp.core.kinds import Isolation, Stream
 from rvp.sandbox.host import SandboxHost
+from rvp.sandbox.layout import PROBE_PREFIX
 from rvp.sandbox.sandbox import Sandbox
 from rvp.sandbox.spec import Command, Exit, ImageDefaults, Limits, SandboxSpec
 
@@ -41,14 +42,19 @@ async def sandbox_host(root: Path, **options: Any) -> AsyncIterator[SandboxHost]
 
 
 def job(rootfs: Path, isolation: Isolation, script: str = "true", **changes: Any) -> SandboxSpec:
-    """A job that runs a shell script. `changes` name fields of SandboxSpec, Command or Limits."""
+    """A job that runs a shell script. `changes` name fields of SandboxSpec, Command or Limits.
+
+    Unless given an `id` it counts as a probe, which differs only in that a busy machine does not starve it.
+    """
 
     def taken(kind: type) -> dict[str, Any]:
         return {name: changes.pop(name) for name in list(changes) if name in kind.__dataclass_fields__}
 
     command = replace(Command(args=("sh", "-c", script)), **taken(Command))
     limits = replace(LIMITS, **taken(Limits))
-    spec = SandboxSpec(f"t{secrets.token_hex(6)}", isolation, rootfs, ImageDefaults(), command, limits)
+    spec = SandboxSpec(
+        PROBE_PREFIX + secrets.token_hex(6), isolation, rootfs, ImageDefaults(), command, limits
+    )
     return replace(spec, **changes)
 
 

@@ -3,6 +3,7 @@
     /rvp                  every agent's jobs, at a low share of CPU and disk
     /rvp/NAME             one job, with its limits
     /rvp/NAME.monitor     its conmon, out of the agent's group so that it outlives the agent's service
+    /rvp-probes           the same for the doctor's probes, at an ordinary share: a busy PC must not fail them
 
 We make the groups ourselves, and the runtimes only join them: both tiers get the same limits, and
 the counters are still there after the job has ended.
@@ -16,12 +17,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rvp.sandbox.layout import machine_lock
+from rvp.sandbox.layout import is_probe, machine_lock
 from rvp.sandbox.spec import Limits, SandboxError
 
 CGROUP_DIR = Path("/sys/fs/cgroup")
 PARENT = "rvp"
-JOBS_WEIGHT = 10  # Against the 100 of any one of the owner's groups.
+PROBES_PARENT = "rvp-probes"
+ORDINARY_WEIGHT = 100  # Of any one of the owner's groups.
+JOBS_WEIGHT = 10
 CPU_PERIOD_US = 100_000
 MIN_MILLICORES = 10  # The kernel's least quota is 1 ms a period.
 KILL_TIMEOUT_S = 60
@@ -46,14 +49,17 @@ def _hierarchies() -> tuple[Path, ...]:
 
 class Cgroup:
     def __init__(self, name: str) -> None:
-        self.path = f"/{PARENT}/{name}"
+        self._parent, self._weight = (
+            (PROBES_PARENT, ORDINARY_WEIGHT) if is_probe(name) else (PARENT, JOBS_WEIGHT)
+        )
+        self.path = f"/{self._parent}/{name}"
 
     def folder(self, controller: str) -> Path:
         return (CGROUP_DIR if is_v2() else CGROUP_DIR / controller) / self.path[1:]
 
     def create(self) -> None:
         with machine_lock():
-            _make_parent()
+            _make_parent(self._parent, self._weight)
             for folder in self._folders():
                 _make_group(folder)
 
@@ -132,26 +138,33 @@ class Cgroup:
         total = _number(memory / ("memory.current" if is_v2() else "memory.usage_in_bytes"))
         return max(total - _counter(memory / "memory.stat", "inactive_file"), 0)
 
+    def oom_kills(self) -> int:
+        return _counter(
+            self.folder("memory") / ("memory.events" if is_v2() else "memory.oom_control"), "oom_kill"
+        )
+
     def ran_out_of_memory(self) -> bool:
         """A process was killed at the job's own limit; not because the whole machine ran short."""
         memory = self.folder("memory")
         if is_v2():
-            events = memory / "memory.events"
-            return _counter(events, "oom_kill") > 0 and _counter(events, "oom") > 0
-        peak, limit = _number(memory / "memory.max_usage_in_bytes"), _number(memory / "memory.limit_in_bytes")
-        return _counter(memory / "memory.oom_control", "oom_kill") > 0 and peak >= _NEAR_LIMIT * limit
+            met_limit = _counter(memory / "memory.events", "oom") > 0
+        else:
+            peak = _number(memory / "memory.max_usage_in_bytes")
+            met_limit = peak >= _NEAR_LIMIT * _number(memory / "memory.limit_in_bytes")
+        return met_limit and self.oom_kills() > 0
 
     def _folders(self) -> list[Path]:
         return [hierarchy / self.path[1:] for hierarchy in _hierarchies()]
 
 
-def remove_parent_if_unused() -> None:
+def remove_unused_parents() -> None:
     with machine_lock():
         for hierarchy in _hierarchies():
             _remove_if_empty(hierarchy / PARENT)
+            _remove_if_empty(hierarchy / PROBES_PARENT)
 
 
-def _make_parent() -> None:
+def _make_parent(parent_name: str, weight: int) -> None:
     if is_v2():
         available = _read(CGROUP_DIR / "cgroup.controllers").split()
         missing = [name for name in _V2_NEEDED if name not in available]
@@ -163,22 +176,23 @@ def _make_parent() -> None:
             "Run the agent on the host itself, on a kernel that has them enabled."
         )
     for hierarchy in _hierarchies():
-        _make_group(hierarchy / PARENT)
+        _make_group(hierarchy / parent_name)
     if is_v2():
-        parent = CGROUP_DIR / PARENT
+        parent = CGROUP_DIR / parent_name
         wanted = " ".join(f"+{name}" for name in (*_V2_NEEDED, "io", "cpuset") if name in available)
         _write(CGROUP_DIR / "cgroup.subtree_control", wanted)
         _write(parent / "cgroup.subtree_control", wanted)
-        _write(parent / "cpu.weight", JOBS_WEIGHT)
-        _write_if_present(parent / "io.weight", JOBS_WEIGHT)
-        _write_if_present(parent / "io.bfq.weight", JOBS_WEIGHT)
+        _write(parent / "cpu.weight", weight)
+        _write_if_present(parent / "io.weight", weight)
+        _write_if_present(parent / "io.bfq.weight", weight)
     else:
-        _write(CGROUP_DIR / "cpu" / PARENT / "cpu.shares", _shares(JOBS_WEIGHT))
-        _write_if_present(CGROUP_DIR / "blkio" / PARENT / "blkio.bfq.weight", JOBS_WEIGHT)
+        _write(CGROUP_DIR / "cpu" / parent_name / "cpu.shares", _shares(weight))
+        _write_if_present(CGROUP_DIR / "blkio" / parent_name / "blkio.bfq.weight", weight)
 
 
 def _make_group(folder: Path) -> None:
-    folder.mkdir(mode=0o755, exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    folder.chmod(0o755)  # Whatever our umask: the job's root mounts its own group.
     if is_v2():
         _write_if_present(folder / "io.prio.class", "idle")
     elif (folder / "cpuset.cpus").exists():  # A v1 cpuset starts with no CPU, and so takes no process.
@@ -206,7 +220,7 @@ def _check_deadline(deadline: float, path: str) -> None:
 
 
 def _shares(weight: int) -> int:
-    return weight * 1024 // 100
+    return weight * 1024 // ORDINARY_WEIGHT
 
 
 def _host_has_swap() -> bool:

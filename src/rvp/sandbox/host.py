@@ -1,22 +1,26 @@
 """One agent's sandboxes on this machine."""
 
 import asyncio
+import logging
 import os
 import sys
 from pathlib import Path
 
 from rvp.core.kinds import Isolation, Network
-from rvp.sandbox.cgroups import remove_parent_if_unused
+from rvp.sandbox.cgroups import remove_unused_parents
 from rvp.sandbox.events import FileWatcher, to_the_end
 from rvp.sandbox.gpu_access import GpuAccess
 from rvp.sandbox.launch import check_spec, launch
 from rvp.sandbox.layout import Layout, Place
+from rvp.sandbox.monitor import monitor_cgroup
 from rvp.sandbox.network import JobNetwork, Uplink
 from rvp.sandbox.record import Record, load_record
 from rvp.sandbox.runtimes import NetstackUnavailableError, find_runtime
 from rvp.sandbox.sandbox import Sandbox
 from rvp.sandbox.spec import SandboxError, SandboxSpec
 from rvp.sandbox.teardown import tear_down
+
+log = logging.getLogger(__name__)
 
 
 def check_machine() -> None:
@@ -49,7 +53,7 @@ class SandboxHost:
             if record is None:
                 await to_the_end(self._remove(place))
                 continue
-            network = await self.uplink.recover(place.id) if record.network is Network.INTERNET else None
+            network = await self._recover_network(place) if record.network is Network.INTERNET else None
             recovered.append(self._adopt(place, record, network))
         return recovered
 
@@ -104,6 +108,15 @@ class SandboxHost:
             await to_the_end(self._remove(place))
             raise
 
+    async def _recover_network(self, place: Place) -> JobNetwork | None:
+        try:
+            return await self.uplink.recover(place.id)
+        except SandboxError as error:
+            # No job may go on unwatched. Without its monitor it is reported as lost, and killed.
+            log.warning("Giving up the sandbox %s: %s", place.id, error)
+            await asyncio.to_thread(monitor_cgroup(place).kill)
+            return None
+
     def _adopt(self, place: Place, record: Record, network: JobNetwork | None) -> Sandbox:
         sandbox = self._sandboxes[place.id] = Sandbox(place, record, network, self._watcher, self._remove)
         return sandbox
@@ -121,4 +134,4 @@ class SandboxHost:
         self._sandboxes.clear()
         self._watcher.close()
         if sys.platform == "linux" and os.geteuid() == 0:
-            await asyncio.to_thread(remove_parent_if_unused)
+            await asyncio.to_thread(remove_unused_parents)

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from rvp.sandbox.disk import KERNEL_FOLDERS
 
 MAX_LINKS = 40
+MAX_STEPS = 512  # Names in one path, with its links expanded.
 
 
 class KernelPathError(OSError):
@@ -32,7 +33,9 @@ class JobTree:
         pending = path.split("/")[::-1]
         parts: list[str] = []
         links = 0
-        while pending:
+        for _ in range(MAX_STEPS):
+            if not pending:
+                return self._root.joinpath(*parts)
             part = pending.pop()
             if part == "..":
                 parts = parts[:-1]
@@ -49,7 +52,7 @@ class JobTree:
                 pending += target.split("/")[::-1]
             else:
                 parts.append(part)
-        return self._root.joinpath(*parts)
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
 
     def make_folder(self, path: str) -> Path:
         """Like `mkdir -p`, by the job's root."""
@@ -82,5 +85,8 @@ class JobTree:
         if entry.is_symlink() or not entry.is_dir():
             entry.unlink(missing_ok=True)
         else:
-            shutil.rmtree(entry)
+            try:
+                shutil.rmtree(entry)
+            except RecursionError:
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR)) from None
         return entry

@@ -14,6 +14,8 @@ from rvp.sandbox import kernel
 # through it, and overlayfs, conmon and Unix sockets each choke on some character or length of path.
 RUN_DIR = Path("/run/rvp")
 JOBS_DIR = RUN_DIR / "jobs"
+# Starts the id of a sandbox that runs our own brief probe, not a renter's job.
+PROBE_PREFIX = "doctor-"
 _LOCK_EXCLUSIVE = 2
 
 
@@ -40,6 +42,10 @@ class Place:
     def home_link(self) -> Path:
         """`home`, by a path that any program can take as an argument."""
         return self.private / "home"
+
+
+def is_probe(name: str) -> bool:
+    return name.partition("-")[2].startswith(PROBE_PREFIX)
 
 
 class Layout:

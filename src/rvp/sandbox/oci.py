@@ -75,8 +75,9 @@ def _process(spec: SandboxSpec, process: Process, gpus: Passthrough) -> dict[str
     capabilities = [f"CAP_{name}" for name in CAPABILITIES]
     held = capabilities if user.uid == 0 else []
     rlimits = {
-        "NOFILE": min(MAX_OPEN_FILES, _hard_open_files()),
-        "CORE": 1,  # At exactly 1 the kernel does not pipe a dump to the host's crash handler either.
+        "NOFILE": _within_own_limit("NOFILE", MAX_OPEN_FILES),
+        # At exactly 1 the kernel does not pipe a dump to the host's crash handler either.
+        "CORE": _within_own_limit("CORE", 1),
     }
     if spec.isolation is Isolation.GVISOR:
         rlimits["NPROC"] = spec.limits.processes
@@ -92,10 +93,11 @@ def _process(spec: SandboxSpec, process: Process, gpus: Passthrough) -> dict[str
     }
 
 
-def _hard_open_files() -> int:
+def _within_own_limit(name: str, wanted: int) -> int:
     import resource  # Not on every system that this module must import on.
 
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    _, hard = resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
 
 
 def _common_mounts(spec: SandboxSpec, place: Place) -> list[dict[str, Any]]:

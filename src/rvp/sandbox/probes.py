@@ -12,6 +12,7 @@ from rvp.core.kinds import Isolation
 from rvp.sandbox.findings import Finding
 from rvp.sandbox.host import SandboxHost
 from rvp.sandbox.ids import FIRST_HOST_ID
+from rvp.sandbox.layout import PROBE_PREFIX
 from rvp.sandbox.sandbox import Sandbox
 from rvp.sandbox.spec import Command, ImageDefaults, Limits, SandboxError, SandboxSpec
 
@@ -83,7 +84,7 @@ class Prober:
         return [self._finding("Memory is limited", exit.out_of_memory, detail, _CGROUPS)]
 
     async def cpu(self) -> list[Finding]:
-        spin = "echo spinning; while :; do :; done"
+        spin = "while :; do :; done & echo spinning; sleep 120"  # It ends even if the agent is killed.
         async with self._job(spin, replace(_LIMITS, millicores=_SLOW_MILLICORES)) as sandbox:
             await sandbox.wait_output(0)
             began_s, before_ms = time.monotonic(), sandbox.usage().cpu_ms
@@ -164,7 +165,7 @@ class Prober:
     @asynccontextmanager
     async def _job(self, script: str, limits: Limits, *arguments: str) -> AsyncIterator[Sandbox]:
         command = Command(args=("sh", "-c", script, "probe", *arguments))
-        name = f"doctor-{secrets.token_hex(6)}"
+        name = PROBE_PREFIX + secrets.token_hex(6)
         sandbox = await self.host.start(
             SandboxSpec(name, self.isolation, self.rootfs, ImageDefaults(), command, limits)
         )

@@ -13,6 +13,7 @@ from rvp.sandbox.users import User, find_user
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 MAX_STRING_BYTES = 128 * 1024 - 1  # The kernel's limit for one argument or variable.
 MAX_TOTAL_BYTES = 1024 * 1024  # Arguments and variables together.
+MAX_PATH_FOLDERS = 256
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 
 _POINTER_BYTES = 8
@@ -64,6 +65,8 @@ def check_program(tree: JobTree, process: Process) -> None:
     """Tell now why the command cannot run: the runtimes' reports differ, and some are only an exit."""
     name = process.args[0]
     folders = [""] if "/" in name else process.env["PATH"].split(":")
+    if len(folders) > MAX_PATH_FOLDERS:
+        raise StartError(f"PATH names more than {MAX_PATH_FOLDERS} folders. Shorten it.")
     for folder in folders:
         try:
             file = tree.resolve(posixpath.join(process.cwd, folder, name))

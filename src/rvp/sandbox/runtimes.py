@@ -101,7 +101,7 @@ def explain_failure(output: str) -> SandboxError | StartError:
             f"The command cannot be run: {cause}. Check that it suits this image, user and processor.",
             NOT_FOUND if missing else NOT_EXECUTABLE,
         )
-    if "root network namespace" in output:
+    if re.match(r"starting container: setting up network: .*root network namespace", output):
         return NetstackUnavailableError(f"runsc could not use the job's network: {complaint}")
     if "flag provided but not defined" in output or "unknown platform" in output:
         return SandboxError("This runsc is too old. Install a gVisor release that has the systrap platform.")

@@ -71,9 +71,8 @@ class Sandbox:
         """Send the stop signal, and SIGKILL after the grace. Returns when the job has ended."""
         if grace_s > 0 and await self._ends_on(self._record.stop_signal, grace_s):
             return
-        self._killed = True
         if not await self._ends_on(signal.SIGKILL, KILL_PATIENCE_S):
-            await asyncio.to_thread(self._cgroup.kill)
+            await self._kill_from_host()
             await self.wait()
 
     def run_ms(self) -> int:
@@ -120,13 +119,16 @@ class Sandbox:
             if self._destroyed:
                 return
             if not self._ending.done():
-                self._killed = True
-                await asyncio.to_thread(self._cgroup.kill)
+                await self._kill_from_host()
                 await asyncio.wait([self._ending], timeout=KILL_PATIENCE_S)
                 await asyncio.to_thread(monitor.monitor_cgroup(self._place).kill)
                 await asyncio.wait([self._ending])
             await self._remove(self._place)
             self._destroyed = True
+
+    async def _kill_from_host(self) -> None:
+        self._killed = self._killed or monitor.exit_code(self._place) is None
+        await asyncio.to_thread(self._cgroup.kill)
 
     async def _ends_on(self, number: int, within_s: float) -> bool:
         with suppress(TimeoutError):
@@ -167,11 +169,11 @@ class Sandbox:
 
     def _conclude(self, run_ms: int) -> Exit:
         code = monitor.exit_code(self._place)
-        # A job that lost a child to the limit and still succeeded has not run out of memory.
-        if code != 0 and self._cgroup.ran_out_of_memory():
-            return Exit(_KILLED, True, run_ms)
-        # gVisor exits with a status of its own when the host kills one of its processes.
-        return Exit(_KILLED if self._killed and code != 0 else code, False, run_ms)
+        # gVisor exits with a status of its own when the host kills one of its processes, so it is set here.
+        # A job that lost a child to the OOM killer and still succeeded has not run out of memory.
+        if code != 0 and (self._killed or self._cgroup.oom_kills() > 0):
+            return Exit(_KILLED, self._cgroup.ran_out_of_memory(), run_ms)
+        return Exit(code, False, run_ms)
 
     async def _save(self) -> None:
         with suppress(OSError):  # A full disk must not hide the job's end.
