@@ -8,8 +8,8 @@ import pytest
 
 from rvp.core.placement.facts import Standing
 from rvp.core.placement.fair_share import decayed
-from rvp.core.placement.planner import explain, plan
-from rvp.core.placement.reservations import RESERVE_AFTER
+from rvp.core.placement.planner import explain, plan, quote
+from rvp.core.placement.reservations import HOLD_LIFE, RESERVE_AFTER
 from rvp.core.policy import Claim, Policy
 from tests.support.fleets import HOUR, NOW, card, fleet_of, machine, shape, task
 
@@ -126,6 +126,12 @@ def test_a_reservation_ends_with_its_task_and_moves_when_its_machine_leaves():
     fleet.upsert(half_full("second"))
     assert plan(fleet, [large(), task(1)], HEAVY, NOW).waiting[1] == {"reserved": 1}
     assert placed(plan(fleet, [task(1)], HEAVY, NOW)) == [1]
+
+
+def test_a_reserved_machine_is_offered_again_once_passes_stop():
+    fleet = fleet_of(half_full())
+    plan(fleet, [large(), task(1)], HEAVY, NOW)
+    assert [len(quote(fleet, shape(), now, 1)) for now in (NOW, NOW + HOLD_LIFE)] == [0, 1]
 
 
 def test_at_most_a_tenth_of_the_fleet_drains_and_one_machine_for_an_account():

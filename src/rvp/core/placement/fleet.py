@@ -81,6 +81,7 @@ class Reservations:
 
     task_ids: set[int] = field(default_factory=set)
     holds: dict[int, Shape] = field(default_factory=dict)  # By row.
+    held_at: datetime | None = None
     # By account: what it ran an hour before it last went ahead of its turn.
     favoured: dict[str, int] = field(default_factory=dict)
 

@@ -19,7 +19,7 @@ def plan(fleet: Fleet, queue: Sequence[QueuedTask], standings: Mapping[str, Stan
     """
     state = fleet.reservations
     holders = [task for task in queue if task.id in state.task_ids] if state.task_ids else []
-    state.task_ids, state.holds = set(), {}
+    state.task_ids, state.holds, state.held_at = set(), {}, now
     if not fleet:
         return Plan([], {task.id: {"no_machines": 1} for task in queue})
 
@@ -62,6 +62,7 @@ def quote(fleet: Fleet, shape: Shape, now: datetime, limit: int) -> list[Quote]:
     """Best first. Machines where a CPU task would strand a GPU come last."""
     if not fleet:
         return []
+    reservations.lapse(fleet, now)
     survey = Survey(fleet, now)
     ranking = survey.ranking(shape)
     rows = ranking.rows[ranking.best(max(limit, 0))]
@@ -90,6 +91,7 @@ def explain(fleet: Fleet, shape: Shape, now: datetime) -> dict[str, int]:
     """How many machines each requirement rules out for a new task of this shape."""
     if not fleet:
         return {"no_machines": 1}
+    reservations.lapse(fleet, now)
     ranking = Survey(fleet, now).ranking(shape)
     return {**ranking.ruled_out, **({"kept_for_gpu": ranking.stranding} if ranking.stranding else {})}
 

@@ -1,17 +1,18 @@
 """Draining a machine for a task that smaller ones keep overtaking."""
 
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import numpy as np
 
 from rvp.core.placement.cards import NO_FAULT
 from rvp.core.placement.facts import QueuedTask
 from rvp.core.placement.fair_share import Accounts, age_order
-from rvp.core.placement.fleet import Bools, Ints
+from rvp.core.placement.fleet import Bools, Fleet, Ints
 from rvp.core.placement.picking import Batch, Survey
 
 RESERVE_AFTER = timedelta(minutes=2)
+HOLD_LIFE = timedelta(seconds=10)
 MACHINES_PER_RESERVATION = 10  # At most a tenth of the fleet drains at once, but always one machine may.
 
 
@@ -60,6 +61,13 @@ def reserve(survey: Survey, accounts: Accounts, batches: list[Batch], holders: I
         holding.add(task.account_id)
         if len(state.holds) >= limit:
             return
+
+
+def lapse(fleet: Fleet, now: datetime) -> None:
+    """When the queue empties, no pass may follow to end the holds. If one does, it makes its own."""
+    state = fleet.reservations
+    if state.held_at and abs(now - state.held_at) >= HOLD_LIFE:
+        state.holds = {}
 
 
 def _overdue(survey: Survey, accounts: Accounts, batches: list[Batch]) -> list[QueuedTask]:
