@@ -19,11 +19,10 @@ MAX_SETUP = timedelta(hours=2)
 
 MAX_RECONNECT_DELAY = timedelta(seconds=15)
 RETURN_TIME = 4 * MAX_RECONNECT_DELAY  # How long agents get to come back after an outage.
+OUTAGE = timedelta(seconds=5)  # A longer gap between the server's own checks means that it was down.
 MASS_FAILURE_FLEET = 10
-
-FAULTS_BEFORE_REST = 3
-FIRST_REST = timedelta(minutes=1)
-MAX_REST = timedelta(hours=6)
+# A busy machine has just fallen silent when its last heartbeat is between these ages.
+JUST_SILENT = (2 * BUSY_HEARTBEAT, timedelta(seconds=30))
 
 
 class Phase(StrEnum):
@@ -45,10 +44,19 @@ class Lease:
     meter_from: datetime  # When it was last known not to have started.
     confirmed_ms: int
     funded_ms: int
-    timeout_ms: int
     saved_ms: int = 0  # Run time at its last whole checkpoint.
     stop_at: datetime | None = None  # When it was told to stop.
     grace: timedelta | None = None  # The renter's override.
+
+
+@dataclass(frozen=True)
+class Brake:
+    """Set after an outage of ours or a mass failure: who has not been heard since gets time to return."""
+
+    since: datetime
+
+    def shields(self, lease: Lease, now: datetime) -> bool:
+        return lease.heard_at <= self.since and now < self.since + RETURN_TIME
 
 
 def silence_limit(*, busy: bool) -> timedelta:
@@ -58,12 +66,18 @@ def silence_limit(*, busy: bool) -> timedelta:
 
 def confirm(lease: Lease, phase: Phase, run_ms: int, now: datetime) -> Lease:
     """Takes an agent's word, but for no more time than passed here or was paid for, and never backwards."""
+    lease = replace(lease, heard_at=max(lease.heard_at, now))
     if lease.phase.follows(phase):
-        return replace(lease, heard_at=now)
+        return lease
     if not phase.follows(Phase.PREPARING):
-        return replace(lease, phase=phase, heard_at=now, meter_from=max(lease.meter_from, now))
+        return replace(lease, phase=phase, meter_from=max(lease.meter_from, now))
     credible_ms = min(run_ms, to_ms(now - lease.meter_from), lease.funded_ms)
-    return replace(lease, phase=phase, heard_at=now, confirmed_ms=max(lease.confirmed_ms, credible_ms))
+    return replace(lease, phase=phase, confirmed_ms=max(lease.confirmed_ms, credible_ms))
+
+
+def is_abandoned(phase: Phase) -> bool:
+    """For an attempt that a report leaves out. An agent lists each one that it acknowledged, until let go."""
+    return phase is not Phase.ASSIGNED
 
 
 def funded_after_stop(lease: Lease, now: datetime) -> int:
@@ -80,9 +94,9 @@ def failover_grace(lease: Lease) -> timedelta:
     return lease.grace or min(max(at_risk / 10, MIN_GRACE), MAX_GRACE)
 
 
-def expiry(lease: Lease, now: datetime, *, online: bool, braking: bool) -> Reason | None:
+def expiry(lease: Lease, now: datetime, *, online: bool, brake: Brake) -> Reason | None:
     """Why the server must now end this attempt without its agent's word, if it must."""
-    if braking:
+    if brake.shields(lease, now):
         return None
     if lease.phase is Phase.ASSIGNED:
         return Reason.WITHDRAWN if now - lease.placed_at >= ACK_TIMEOUT else None
@@ -99,10 +113,3 @@ def expiry(lease: Lease, now: datetime, *, online: bool, braking: bool) -> Reaso
 def is_mass_failure(*, online: int, just_lost: int) -> bool:
     """When most of a fleet falls silent together, the fault is more likely ours than theirs."""
     return online + just_lost >= MASS_FAILURE_FLEET and just_lost > online
-
-
-def rest_after(faults_in_a_row: int) -> timedelta:
-    """How long a machine that keeps failing jobs is set aside. One good attempt clears the count."""
-    if faults_in_a_row < FAULTS_BEFORE_REST:
-        return timedelta()
-    return min(FIRST_REST * (1 << min(faults_in_a_row - FAULTS_BEFORE_REST, 20)), MAX_REST)

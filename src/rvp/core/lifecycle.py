@@ -90,6 +90,15 @@ def reason_for_exit(code: int | None, *, out_of_memory: bool, stopped_for: Reaso
     return Reason.CRASHED if code in _CRASH_CODES else Reason.EXITED
 
 
+def accepted_reason(claimed: Reason | None, exit_code: int | None, *, asked: Reason | None) -> Reason:
+    """An agent's account of an ending, unless it is one that only the server can give, or makes no sense."""
+    servers_own = claimed in (Reason.CANCELLED, Reason.BUDGET_EXHAUSTED, Reason.WITHDRAWN)
+    needs_code = claimed in (Reason.EXITED, Reason.CRASHED)
+    if claimed is None or (servers_own and claimed is not asked) or (needs_code and exit_code is None):
+        return Reason.SANDBOX_FAILED
+    return claimed
+
+
 @dataclass(frozen=True)
 class Outcome:
     """What becomes of a task."""
@@ -114,6 +123,7 @@ def after_attempt(
     on_error: bool,
     job_stopped_for: Reason | None,
     transient: bool = False,
+    time_left: bool = True,
 ) -> Outcome:
     """`transient` says that the cause may pass, as when a registry could not be reached."""
     if reason is Reason.EXITED and exit_code == 0 and job_stopped_for is not Reason.ABUSE:
@@ -124,12 +134,15 @@ def after_attempt(
         reason is Reason.IMAGE_UNAVAILABLE and transient
     )
     retry = _Retry.COUNTED if worth_a_retry else _ENDINGS[reason][1]
+    failures += retry is not _Retry.FREE
+    if retry is _Retry.NEVER or (retry is _Retry.COUNTED and failures >= max_attempts):
+        return Outcome(stopped_state(reason), reason, failures)
+    if not time_left:
+        return Outcome(State.FAILED, Reason.TIMED_OUT, failures)
     if retry is _Retry.FREE:
         return Outcome(State.QUEUED, None, failures)
-    if retry is _Retry.COUNTED and failures + 1 < max_attempts:
-        delay = min(FIRST_RETRY_DELAY * 2**failures, MAX_RETRY_DELAY)
-        return Outcome(State.QUEUED, None, failures + 1, delay, avoid_machine=True)
-    return Outcome(stopped_state(reason), reason, failures + 1)
+    delay = min(FIRST_RETRY_DELAY * 2 ** (failures - 1), MAX_RETRY_DELAY)
+    return Outcome(State.QUEUED, None, failures, delay, avoid_machine=True)
 
 
 def job_state(task_states: Collection[State]) -> State:

@@ -1,6 +1,6 @@
 """The owner's rules, and the offer that follows from them. Server and agent apply the same ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from msgspec import Struct, structs
@@ -96,3 +96,24 @@ def offer_of(hardware: Hardware, policy: Policy) -> Offer:
         tiers=tiers,
         internet=internet,
     )
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """An attempt, as far as the owner's rules care."""
+
+    claim: Claim
+    isolation: Isolation
+    network: Network
+
+
+def unwelcome(offer: Offer, tenants: Mapping[str, Tenant]) -> list[str]:
+    """Those of `tenants`, given oldest first, that the offer has no place for. The oldest stay."""
+    staying: list[Claim] = []
+    leaving = []
+    for key, tenant in tenants.items():
+        if offer.permits(tenant.isolation, tenant.network) and offer.covers([*staying, tenant.claim]):
+            staying.append(tenant.claim)
+        else:
+            leaving.append(key)
+    return leaving

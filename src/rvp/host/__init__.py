@@ -1,0 +1,1 @@
+"""Process and file plumbing that the server and the agent both need."""

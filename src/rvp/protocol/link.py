@@ -1,0 +1,137 @@
+"""Messages on the agent's WebSocket, in MessagePack.
+
+Both sides send their whole state, never a difference: the agent a `Report` of what it runs, the gateway
+the `Desired` attempts. Each message replaces the one before it, so none needs a reply or a resend.
+New fields must have defaults, and unknown ones are ignored; any other change needs a new `VERSION`.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rvp.core.hardware import Count, Hardware, Label, Sentence
+from rvp.core.kinds import Isolation, Network
+from rvp.core.leases import Phase
+from rvp.core.lifecycle import Reason
+from rvp.core.policy import Claim, Policy
+
+VERSION = 1
+OLDEST_VERSION = 1
+PREFIX = "/agent/v1"
+MAX_AGENT_MESSAGE_BYTES = 512 * 1024
+MAX_ATTEMPTS = 256  # On one machine.
+MAX_CACHE_KEYS = 256
+
+Id = Annotated[str, Meta(pattern=r"\A[a-z0-9_]{1,40}\Z")]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+
+
+class Close(IntEnum):
+    """Why the gateway closed a link, where trying again will not help."""
+
+    BAD_MESSAGE = 4400
+    UNKNOWN_MACHINE = 4401
+    REVOKED = 4403
+    REPLACED = 4409
+    UNSUPPORTED_VERSION = 4426
+
+
+class Challenge(Struct, tag="challenge"):
+    nonce: bytes
+    version: int = VERSION
+
+
+class Hello(Struct, tag="hello"):
+    version: int
+    machine_id: Id
+    signature: Annotated[bytes, Meta(max_length=64)]  # Of `proof`.
+    agent_version: Label
+    hardware: Hardware
+
+
+class Welcome(Struct, tag="welcome"):
+    address: str  # The one that the platform sees the machine from.
+
+
+class AttemptStatus(Struct, omit_defaults=True):
+    id: Id
+    phase: Phase
+    run_ms: Count = 0
+    reason: Reason | None = None
+    exit_code: Annotated[int, Meta(ge=0, le=255)] | None = None
+    detail: Sentence | None = None
+    transient: bool = False
+    abuse: Literal["mining", "port_scan", "malware"] | None = None
+
+
+class Telemetry(Struct):
+    cpu: Fraction = 0.0
+    owner_cpu: Fraction = 0.0  # The part that is not the jobs'.
+    memory_used_bytes: Count = 0
+    disk_free_bytes: Count = 0
+    download_bps: Count | None = None
+
+
+class Report(Struct, tag="report"):
+    """The heartbeat. It is also sent at once when an attempt changes phase."""
+
+    attempts: Annotated[list[AttemptStatus], Meta(max_length=2 * MAX_ATTEMPTS)]
+    telemetry: Telemetry
+    leaving: bool = False  # The owner is stopping the agent.
+    # The one field that is left out while it has not changed on this link.
+    cached: Annotated[list[Label], Meta(max_length=MAX_CACHE_KEYS)] | None = None
+
+
+class Assignment(Struct, frozen=True):
+    id: Id
+    machine_id: Id
+    job_id: Id
+    account_id: Id
+    task_index: int
+    number: int
+    token: str  # Opens this attempt's routes on the gateway while it lives.
+    image: str
+    image_key: str  # What to report in `Report.cached` while the image is held.
+    pushed_digest: str | None  # Set when the image comes from the platform.
+    entrypoint: tuple[str, ...] | None
+    command: tuple[str, ...] | None
+    env: dict[str, str]
+    workdir: str | None
+    user: str | None
+    claim: Claim
+    shm_bytes: int | None
+    log_bytes: int
+    isolation: Isolation
+    network: Network
+    timeout_ms: int
+    has_checkpoint: bool
+
+
+class Signed(Struct, frozen=True):
+    payload: bytes  # An `Assignment`.
+    signature: bytes
+
+
+class Order(Struct, omit_defaults=True):
+    id: Id
+    funded_ms: int
+    stop: Reason | None = None
+    assignment: Signed | None = None  # Until it is acknowledged.
+
+
+class Desired(Struct, tag="desired"):
+    """Every attempt that the machine should hold. It must kill and forget any other."""
+
+    orders: list[Order]
+    policy: Policy
+
+
+def proof(platform_fingerprint: bytes, nonce: bytes, machine_id: str) -> bytes:
+    """What an agent signs to connect. Naming the platform stops another one from relaying the challenge."""
+    return b"rvp link\0" + platform_fingerprint + nonce + machine_id.encode()
+
+
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.decode

@@ -1,0 +1,1 @@
+"""The blocklist, scan rules, abuse cases and connection records."""

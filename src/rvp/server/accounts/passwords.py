@@ -1,0 +1,65 @@
+"""Password hashes, and the brake on guessing."""
+
+import asyncio
+from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta
+from functools import cache
+
+from argon2 import PasswordHasher
+from argon2.exceptions import VerificationError
+
+from rvp.core.errors import InvalidInputError
+from rvp.protocol.requests import MIN_PASSWORD_CHARS
+from rvp.server.refusals import TooMany
+
+TRIES_PER_WINDOW = 30
+WINDOW = timedelta(minutes=1)
+MAX_TRACKED = 100_000
+
+_hasher = PasswordHasher()
+_workers = ThreadPoolExecutor(2, "argon2")  # Each hash takes 64 MiB.
+
+
+def _bytes(password: str) -> bytes:
+    return password.encode(errors="surrogatepass")
+
+
+async def hash_password(password: str) -> str:
+    if len(password) < MIN_PASSWORD_CHARS:
+        raise InvalidInputError(f"a password needs at least {MIN_PASSWORD_CHARS} characters")
+    return await asyncio.get_running_loop().run_in_executor(_workers, _hasher.hash, _bytes(password))
+
+
+@cache
+def _decoy() -> str:
+    return _hasher.hash("")
+
+
+def _matches(stored: str | None, password: str) -> bool:
+    try:
+        return _hasher.verify(stored or _decoy(), _bytes(password)) and stored is not None
+    except VerificationError:
+        return False
+
+
+async def password_matches(stored: str | None, password: str) -> bool:
+    """Takes as long for an unknown user (`stored` is None) as for a known one."""
+    return await asyncio.get_running_loop().run_in_executor(_workers, _matches, stored, password)
+
+
+class Throttle:
+    """Counts the sign-ins and sign-ups of each address."""
+
+    def __init__(self) -> None:
+        self._windows: OrderedDict[str, tuple[datetime, int]] = OrderedDict()
+
+    def count(self, address: str, now: datetime) -> None:
+        began, tries = self._windows.pop(address, (now, 0))
+        if now - began >= WINDOW:
+            began, tries = now, 0
+        self._windows[address] = (began, tries + 1)
+        if len(self._windows) > MAX_TRACKED:
+            self._windows.popitem(last=False)
+        if tries >= TRIES_PER_WINDOW:
+            raise TooMany("too many sign-ins from this address; wait a minute")

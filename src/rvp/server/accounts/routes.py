@@ -1,0 +1,87 @@
+from fastapi import APIRouter, Request
+
+from rvp.core.errors import InvalidInputError
+from rvp.core.kinds import Role
+from rvp.protocol import api
+from rvp.protocol.requests import Login, Registration, TokenRequest, UserChange
+from rvp.server.accounts import oversight, tokens, users
+from rvp.server.accounts.passwords import hash_password, password_matches
+from rvp.server.api.dependencies import Admin, Anyone, Pages, Parts, TextPath, Unscoped
+from rvp.server.api.idempotency import Once
+from rvp.server.refusals import Forbidden, Unauthenticated
+
+router = APIRouter(tags=["accounts"])
+
+
+def _throttle(request: Request, platform: Parts) -> None:
+    request.app.state.throttle.count(request.client.host if request.client else "", platform.clock())
+
+
+@router.post("/accounts", status_code=201)
+async def register(body: Registration, request: Request, platform: Parts, once: Once) -> api.User:
+    if not platform.settings.open_registration:
+        raise Forbidden("registration is closed on this platform; ask its admin")
+    if Role.ADMIN in body.roles:
+        raise Forbidden("only an admin can make an admin; register as a renter or provider")
+    if not body.roles:
+        raise InvalidInputError("roles needs renter, provider or both")
+    _throttle(request, platform)
+    password_hash = await hash_password(body.password)
+    return await once(api.User, lambda tx: users.create_user(tx, body.email, password_hash, body.roles))
+
+
+@router.post("/sessions", status_code=201)
+async def log_in(body: Login, request: Request, platform: Parts, once: Once) -> api.NewToken:
+    _throttle(request, platform)
+    async with platform.begin() as tx:
+        user = await users.find_user(tx, body.email)
+    if not await password_matches(user.password_hash if user else None, body.password) or not user:
+        raise Unauthenticated("wrong e-mail or password; check both, or use `rvp register`")
+    if user.blocked_at:
+        raise Forbidden("this account is blocked; ask the platform's admin")
+    return await once(api.NewToken, lambda tx: tokens.issue_token(tx, user.id, body.name))
+
+
+@router.delete("/sessions/current", status_code=204)
+async def log_out(caller: Anyone, platform: Parts) -> None:
+    async with platform.begin() as tx:
+        await tokens.revoke_token(tx, caller.user_id, caller.token_id)
+
+
+@router.get("/me")
+async def whoami(caller: Anyone, platform: Parts) -> api.User:
+    async with platform.begin() as tx:
+        return await users.show_user(tx, caller.email)
+
+
+@router.post("/tokens", status_code=201)
+async def create_token(body: TokenRequest, caller: Unscoped, once: Once) -> api.NewToken:
+    if missing := set(body.scopes) - caller.roles:
+        raise Forbidden(f"you do not have the role {min(missing)}, so a token of yours cannot")
+    return await once(
+        api.NewToken, lambda tx: tokens.create_token(tx, caller.user_id, body.name, body.scopes)
+    )
+
+
+@router.get("/tokens")
+async def list_tokens(caller: Unscoped, platform: Parts, paging: Pages) -> api.Page[api.Token]:
+    async with platform.begin() as tx:
+        return await tokens.list_tokens(tx, caller.user_id, paging)
+
+
+@router.delete("/tokens/{token_id}", status_code=204)
+async def revoke_token(token_id: TextPath, caller: Unscoped, platform: Parts) -> None:
+    async with platform.begin() as tx:
+        await tokens.revoke_token(tx, caller.user_id, token_id)
+
+
+@router.get("/admin/users")
+async def list_users(_: Admin, platform: Parts, paging: Pages) -> api.Page[api.User]:
+    async with platform.begin() as tx:
+        return await users.list_users(tx, paging)
+
+
+@router.patch("/admin/users/{email:path}")
+async def change_user(email: TextPath, body: UserChange, admin: Admin, platform: Parts) -> api.User:
+    async with platform.begin() as tx:
+        return await oversight.change_user(tx, admin, email, body)

@@ -1,0 +1,41 @@
+from sqlalchemy import ARRAY, BigInteger, Column, ForeignKey, Index, LargeBinary, Table, Text
+
+from rvp.server.infra.schema import Moment, metadata, required, serial, text_id
+
+# Jobs, machines and money belong to an account, and users act for one. Each user has an account of their own.
+accounts = Table(
+    "accounts",
+    metadata,
+    text_id(),
+    required("name", Text),
+    Column("blocked_at", Moment),
+    Column("quota_jobs", BigInteger),  # Null follows the platform's setting.
+    Column("quota_millicores", BigInteger),
+    Column("quota_gpus", BigInteger),
+    required("created_at", Moment),
+)
+
+users = Table(
+    "users",
+    metadata,
+    text_id(),
+    serial(),
+    required("account_id", ForeignKey("accounts.id"), unique=True),
+    required("email", Text, unique=True),
+    required("password_hash", Text),
+    required("roles", ARRAY(Text)),
+    required("created_at", Moment),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    text_id(),
+    serial(),
+    required("user_id", ForeignKey("users.id")),
+    required("hash", LargeBinary, unique=True),
+    required("name", Text),
+    required("scopes", ARRAY(Text)),
+    required("created_at", Moment),
+    Index("tokens_by_user", "user_id", "seq"),
+)

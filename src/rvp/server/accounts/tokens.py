@@ -1,0 +1,78 @@
+"""API tokens. Only their hashes are stored; they are random, so a fast hash is enough."""
+
+import hashlib
+import secrets
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from sqlalchemy import delete, func, insert, select
+
+from rvp.core.kinds import Role
+from rvp.protocol import api
+from rvp.server.accounts.tables import accounts, tokens, users
+from rvp.server.infra.schema import new_id
+from rvp.server.paging import Paging, page_of
+from rvp.server.platform import Record, Transaction
+from rvp.server.refusals import NotFound, OverQuota, Unauthenticated
+
+MAX_TOKENS = 1000
+
+
+@dataclass(frozen=True)
+class Caller:
+    user_id: str
+    account_id: str
+    email: str
+    token_id: str
+    roles: frozenset[Role]  # The user's, narrowed by the token's scopes.
+    scoped: bool
+
+
+def hash_secret(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()
+
+
+def _view(row: Record) -> api.Token:
+    return api.Token(id=row.id, name=row.name, scopes=row.scopes, created_at=row.created_at)
+
+
+async def authenticate(tx: Transaction, token: str) -> Caller:
+    row = await tx.first(
+        select(
+            tokens.c.id, tokens.c.user_id, tokens.c.scopes, users.c.account_id, users.c.email, users.c.roles
+        )
+        .select_from(tokens.join(users).join(accounts))
+        .where(tokens.c.hash == hash_secret(token.encode()), accounts.c.blocked_at.is_(None))
+    )
+    if not row:
+        raise Unauthenticated("the token is wrong or was revoked; run `rvp login`, or check RVP_TOKEN")
+    roles = frozenset(Role(role) for role in row.roles if not row.scopes or role in row.scopes)
+    return Caller(row.user_id, row.account_id, row.email, row.id, roles, scoped=bool(row.scopes))
+
+
+async def issue_token(
+    tx: Transaction, user_id: str, name: str, scopes: Collection[Role] = ()
+) -> api.NewToken:
+    secret = "rvp_" + secrets.token_hex(24)
+    values = {"user_id": user_id, "name": name, "scopes": sorted(set(scopes)), "created_at": tx.now}
+    row = await tx.one(
+        insert(tokens).values(id=new_id("tok"), hash=hash_secret(secret.encode()), **values).returning(tokens)
+    )
+    return api.NewToken(**_view(row).model_dump(), token=secret)
+
+
+async def create_token(tx: Transaction, user_id: str, name: str, scopes: Collection[Role]) -> api.NewToken:
+    """A sign-in is not held to this limit: it is how a user gets in to remove tokens."""
+    if await tx.value(select(func.count()).where(tokens.c.user_id == user_id)) >= MAX_TOKENS:
+        raise OverQuota(f"you have {MAX_TOKENS} tokens; remove some with `rvp token rm`")
+    return await issue_token(tx, user_id, name, scopes)
+
+
+async def list_tokens(tx: Transaction, user_id: str, paging: Paging) -> api.Page[api.Token]:
+    return await page_of(tx, select(tokens).where(tokens.c.user_id == user_id), tokens.c.seq, paging, _view)
+
+
+async def revoke_token(tx: Transaction, user_id: str, token_id: str) -> None:
+    gone = delete(tokens).where(tokens.c.id == token_id, tokens.c.user_id == user_id).returning(tokens.c.id)
+    if not await tx.first(gone):
+        raise NotFound(f"you have no token {token_id}; see `rvp token ls`")

@@ -1,0 +1,96 @@
+"""Registering people, and looking them up."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from email_validator import EmailNotValidError, validate_email
+from sqlalchemy import select
+from sqlalchemy.dialects.postgresql import insert
+
+from rvp.core.errors import InvalidInputError
+from rvp.core.kinds import Role
+from rvp.protocol import api
+from rvp.server.accounts.tables import accounts, users
+from rvp.server.billing.tables import balances
+from rvp.server.infra.schema import new_id
+from rvp.server.paging import Paging, page_of
+from rvp.server.platform import Record, Transaction
+from rvp.server.refusals import Conflict, NotFound
+from rvp.server.settings import Settings
+
+QUOTA_COLUMNS = (accounts.c.quota_jobs, accounts.c.quota_millicores, accounts.c.quota_gpus)
+_USERS = select(users, accounts.c.blocked_at, *QUOTA_COLUMNS).join_from(users, accounts)
+
+
+@dataclass(frozen=True)
+class Quota:
+    jobs: int
+    millicores: int
+    gpus: int
+
+
+def quota_of(row: Record, settings: Settings) -> Quota:
+    return Quota(
+        jobs=settings.quota_jobs if row.quota_jobs is None else row.quota_jobs,
+        millicores=round(settings.quota_cpus * 1000)
+        if row.quota_millicores is None
+        else row.quota_millicores,
+        gpus=settings.quota_gpus if row.quota_gpus is None else row.quota_gpus,
+    )
+
+
+def normal_email(text: str) -> str:
+    try:
+        return validate_email(
+            text.strip(), check_deliverability=False, test_environment=True
+        ).normalized.lower()
+    except EmailNotValidError as error:
+        raise InvalidInputError(f"{text[:100]!r} is not an e-mail address: {error}") from None
+
+
+def user_view(row: Record, settings: Settings) -> api.User:
+    quota = quota_of(row, settings)
+    return api.User(
+        id=row.id,
+        account_id=row.account_id,
+        email=row.email,
+        roles=row.roles,
+        blocked=row.blocked_at is not None,
+        quota=api.Quota(jobs=quota.jobs, cpus=quota.millicores / 1000, gpus=quota.gpus),
+        created_at=row.created_at,
+    )
+
+
+async def find_user(tx: Transaction, email: str) -> Record | None:
+    return await tx.first(_USERS.where(users.c.email == normal_email(email)))
+
+
+async def existing_user(tx: Transaction, email: str) -> Record:
+    if user := await find_user(tx, email):
+        return user
+    raise NotFound(f"nobody has registered as {email}; see `rvp admin user ls`")
+
+
+async def show_user(tx: Transaction, email: str) -> api.User:
+    return user_view(await existing_user(tx, email), tx.settings)
+
+
+async def list_users(tx: Transaction, paging: Paging) -> api.Page[api.User]:
+    return await page_of(tx, _USERS, users.c.seq, paging, lambda row: user_view(row, tx.settings))
+
+
+async def create_user(tx: Transaction, email: str, password_hash: str, roles: Collection[Role]) -> api.User:
+    email, account_id = normal_email(email), new_id("acct")
+    await tx.run(insert(accounts).values(id=account_id, name=email, created_at=tx.now))
+    await tx.run(insert(balances).values(account_id=account_id, usage_at=tx.now))
+    user = insert(users).values(
+        id=new_id("user"),
+        account_id=account_id,
+        email=email,
+        password_hash=password_hash,
+        roles=sorted(set(roles)),
+        created_at=tx.now,
+    )
+    if not await tx.first(user.on_conflict_do_nothing().returning(users.c.id)):
+        raise Conflict(f"{email} is already registered; use `rvp login`")
+    return await show_user(tx, email)

@@ -1,0 +1,1 @@
+"""The REST application that gathers the features' routes."""

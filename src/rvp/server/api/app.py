@@ -1,0 +1,44 @@
+"""The REST application."""
+
+import asyncio
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from rvp.protocol.api import PREFIX, Problem
+from rvp.server.abuse import routes as abuse
+from rvp.server.accounts import routes as accounts
+from rvp.server.accounts.passwords import Throttle
+from rvp.server.api.problems import Guard, problem_for
+from rvp.server.billing import routes as billing
+from rvp.server.jobs import routes as jobs
+from rvp.server.machines import routes as machines
+from rvp.server.platform import Platform
+from rvp.server.scheduler import routes as offers
+from rvp.server.scheduler.roster import Roster
+from rvp.server.storage import routes as storage
+
+ROUTERS = [feature.router for feature in (accounts, billing, jobs, offers, machines, storage, abuse)]
+
+
+def create_api(platform: Platform, roster: Roster, closing: asyncio.Event) -> FastAPI:
+    """Long polls and log streams return early once `closing` is set."""
+    app = FastAPI(
+        title="RVP",
+        version=version("rvp-platform"),
+        openapi_url=f"{PREFIX}/openapi.json",
+        docs_url=None,  # Both pages load their scripts from a CDN.
+        redoc_url=None,
+        responses={"4XX": {"model": Problem}, "5XX": {"model": Problem}},
+        exception_handlers={RequestValidationError: problem_for, HTTPException: problem_for},
+    )
+    app.state.platform = platform
+    app.state.roster = roster
+    app.state.closing = closing
+    app.state.throttle = Throttle()
+    app.add_middleware(Guard)
+    for router in ROUTERS:
+        app.include_router(router, prefix=PREFIX)
+    return app

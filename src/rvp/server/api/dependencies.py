@@ -1,0 +1,58 @@
+"""What routes ask for in their signatures: the platform, the caller by role, and bounded path parts."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+from fastapi import Depends, Path, Query, Request
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from rvp.core.fields import Line
+from rvp.core.kinds import Role
+from rvp.server.accounts.tokens import Caller, authenticate
+from rvp.server.paging import Paging
+from rvp.server.platform import Platform
+from rvp.server.refusals import Forbidden, Unauthenticated
+
+
+async def _platform(request: Request) -> Platform:
+    platform: Platform = request.app.state.platform
+    return platform
+
+
+Parts = Annotated[Platform, Depends(_platform)]
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+
+
+async def _caller(platform: Parts, bearer: Bearer) -> Caller:
+    if not bearer:
+        raise Unauthenticated("no token was sent; run `rvp login`, or set RVP_TOKEN")
+    async with platform.begin() as tx:
+        return await authenticate(tx, bearer.credentials)
+
+
+Anyone = Annotated[Caller, Depends(_caller)]
+
+
+def _having(role: Role) -> Callable[[Caller], Awaitable[Caller]]:
+    async def check(caller: Anyone) -> Caller:
+        if role not in caller.roles:
+            remedy = "use a token with that scope" if caller.scoped else "ask an admin for it"
+            raise Forbidden(f"this needs the {role} role; {remedy}")
+        return caller
+
+    return check
+
+
+async def _unscoped(caller: Anyone) -> Caller:
+    if caller.scoped:
+        raise Forbidden("a token with scopes cannot manage tokens; use `rvp login`")
+    return caller
+
+
+Renter = Annotated[Caller, Depends(_having(Role.RENTER))]
+Provider = Annotated[Caller, Depends(_having(Role.PROVIDER))]
+Admin = Annotated[Caller, Depends(_having(Role.ADMIN))]
+Unscoped = Annotated[Caller, Depends(_unscoped)]
+
+Pages = Annotated[Paging, Query()]
+TextPath = Annotated[Line, Path()]

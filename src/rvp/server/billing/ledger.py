@@ -1,0 +1,75 @@
+"""The double-entry journal, and the balances that it keeps."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from enum import StrEnum
+
+from sqlalchemy import insert, select, update
+from sqlalchemy.dialects import postgresql
+
+from rvp.core.errors import InvalidInputError, RvpError
+from rvp.core.money import MAX_AMOUNT, format_amount, from_micros, to_micros
+from rvp.server.billing.tables import balances, entries, transfers
+from rvp.server.infra.schema import among, new_id
+from rvp.server.infra.tables import facts
+from rvp.server.platform import Record, Transaction
+
+
+class Book(StrEnum):
+    FUNDS = "funds"  # An account's money to spend.
+    EARNINGS = "earnings"  # What the platform owes a provider.
+    FEES = "fees"  # The platform's share of run time.
+    ROUNDING = "rounding"  # The platform's, from rounding jobs up to the increment.
+    OUTSIDE = "outside"  # The other side of money that came in, so it is negative.
+
+
+Entry = tuple[Book, str | None, int]  # The book, whose it is, and the amount.
+
+
+def money_text(tx: Transaction, micros: int) -> str:
+    return f"{format_amount(from_micros(micros))} {tx.settings.currency}"
+
+
+async def lock_balances(tx: Transaction, account_ids: Iterable[str]) -> dict[str, Record]:
+    query = select(balances).where(among(balances.c.account_id, account_ids)).order_by(balances.c.account_id)
+    return {row.account_id: row for row in await tx.all(query.with_for_update(key_share=True))}
+
+
+async def lock_balance(tx: Transaction, account_id: str) -> Record:
+    return (await lock_balances(tx, [account_id]))[account_id]
+
+
+async def post(tx: Transaction, kind: str, key: str, lines: Iterable[Entry], **about: str | None) -> None:
+    """The caller keeps `balances` in step with the `funds` book, in the same transaction."""
+    rows = [{"book": book, "account_id": owner, "amount": amount} for book, owner, amount in lines if amount]
+    if not rows:
+        return
+    transfer = insert(transfers).values(kind=kind, key=f"{kind}:{key}", created_at=tx.now, **about)
+    transfer_id = await tx.value(transfer.returning(transfers.c.id))
+    await tx.run(
+        insert(entries).values([{**row, "transfer_id": transfer_id, "created_at": tx.now} for row in rows])
+    )
+
+
+async def credit(
+    tx: Transaction, account_id: str, amount: Decimal, *, actor_id: str | None, note: str
+) -> None:
+    micros = to_micros(amount)
+    if micros <= 0:
+        raise InvalidInputError("the amount must be more than zero")
+    if (await lock_balance(tx, account_id)).funds + micros > to_micros(MAX_AMOUNT):
+        raise InvalidInputError(f"a balance may be {MAX_AMOUNT} at most")
+    await tx.run(
+        postgresql.insert(facts).values(name="currency", value=tx.settings.currency).on_conflict_do_nothing()
+    )
+    lines: list[Entry] = [(Book.OUTSIDE, None, -micros), (Book.FUNDS, account_id, micros)]
+    await post(tx, "credit", new_id("manual"), lines, actor_id=actor_id, note=note)
+    await tx.run(
+        update(balances).where(balances.c.account_id == account_id).values(funds=balances.c.funds + micros)
+    )
+
+
+async def check_currency(tx: Transaction) -> None:
+    fixed = await tx.value(select(facts.c.value).where(facts.c.name == "currency"))
+    if fixed and fixed != tx.settings.currency:
+        raise RvpError(f"the ledger is kept in {fixed} and cannot change; set currency back to {fixed}")

@@ -1,0 +1,93 @@
+"""The gateway's application: enrolment, the link, and the attempts' transfers. Errors are plain text."""
+
+import asyncio
+import logging
+
+import msgspec
+from aiohttp import WSCloseCode, web
+from aiohttp.typedefs import Handler
+
+from rvp.core.errors import InvalidInputError
+from rvp.core.units import KIB
+from rvp.protocol import link, transfer
+from rvp.server.abuse.traces import plain_address
+from rvp.server.gateway import transfers
+from rvp.server.gateway.handshake import LinkClosed, greet
+from rvp.server.gateway.pending import Pending
+from rvp.server.gateway.session import Session
+from rvp.server.gateway.transfers import PLATFORM, packed
+from rvp.server.infra.database import is_passing
+from rvp.server.machines.enrolment import enrol
+from rvp.server.platform import Platform
+from rvp.server.refusals import Refusal
+
+log = logging.getLogger(__name__)
+
+MAX_ENROL_BYTES = 32 * KIB
+_PENDING = web.AppKey("pending", Pending)
+_SOCKETS = web.AppKey("sockets", set[web.WebSocketResponse])
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as refusal:
+        return web.Response(status=refusal.status, text=str(refusal))
+    except (InvalidInputError, *_MALFORMED) as error:
+        return web.Response(status=422, text=str(error))
+    except Exception as error:
+        if not is_passing(error):
+            raise
+        return web.Response(status=503, text="the platform is busy or restarting; try again")
+
+
+async def _authority(request: web.Request) -> web.Response:
+    return web.Response(
+        body=request.app[PLATFORM].keys.agent_authority.pem, content_type="application/x-pem-file"
+    )
+
+
+async def _enrol(request: web.Request) -> web.Response:
+    body = link.decode(await request.clone(client_max_size=MAX_ENROL_BYTES).read(), type=transfer.Enrol)
+    async with request.app[PLATFORM].begin() as tx:
+        enrolled = await enrol(tx, body)
+    return packed(enrolled)
+
+
+async def _link(request: web.Request) -> web.WebSocketResponse:
+    platform, address = request.app[PLATFORM], plain_address(request.remote)
+    socket = web.WebSocketResponse(max_msg_size=link.MAX_AGENT_MESSAGE_BYTES, compress=False, timeout=2)
+    await socket.prepare(request)
+    request.app[_SOCKETS].add(socket)
+    closed = LinkClosed()
+    try:
+        await Session(platform, request.app[_PENDING], socket, await greet(platform, socket), address).run()
+    except LinkClosed as error:
+        closed = error
+    except _MALFORMED as error:
+        closed = LinkClosed(link.Close.BAD_MESSAGE, ascii(str(error))[:120])
+    except Exception as error:
+        if not is_passing(error):  # Silence and a broken connection count as passing too.
+            log.exception("the link from %s failed", address)
+    finally:
+        request.app[_SOCKETS].discard(socket)
+    await socket.close(code=closed.code or WSCloseCode.GOING_AWAY, message=closed.message.encode())
+    return socket
+
+
+async def _close_links(app: web.Application) -> None:
+    closing = [socket.close(code=WSCloseCode.SERVICE_RESTART, drain=False) for socket in app[_SOCKETS]]
+    await asyncio.gather(*closing, return_exceptions=True)
+
+
+def create_gateway(platform: Platform, pending: Pending) -> web.Application:
+    app = web.Application(middlewares=[_errors], client_max_size=transfer.MAX_BODY_BYTES)
+    app[PLATFORM], app[_PENDING], app[_SOCKETS] = platform, pending, set()
+    app.router.add_get(f"{link.PREFIX}/authority", _authority)
+    app.router.add_post(f"{link.PREFIX}/enrol", _enrol)
+    app.router.add_get(f"{link.PREFIX}/link", _link)
+    app.router.add_routes(transfers.routes)
+    app.on_shutdown.append(_close_links)
+    return app

@@ -1,0 +1,68 @@
+"""A machine's desired state, read from the database."""
+
+from sqlalchemy import select
+
+from rvp.core.kinds import Isolation, Network
+from rvp.core.leases import Phase
+from rvp.core.lifecycle import Reason
+from rvp.protocol.link import Assignment, Order, Signed, encode
+from rvp.server.infra.schema import among
+from rvp.server.jobs.records import claim_of, image_key, spec_of
+from rvp.server.jobs.tables import attempts, jobs, tasks
+from rvp.server.platform import Record, Transaction
+from rvp.server.storage.tables import checkpoints
+
+
+def _assignment(tx: Transaction, row: Record) -> Signed:
+    spec = spec_of(row)
+    payload = encode(
+        Assignment(
+            id=row.id,
+            machine_id=row.machine_id,
+            job_id=row.job_id,
+            account_id=row.account_id,
+            task_index=row.position,
+            number=row.number,
+            token=tx.platform.keys.attempt_token(row.id),
+            image=row.image,
+            image_key=image_key(row),
+            pushed_digest=row.pushed_digest,
+            entrypoint=None if spec.entrypoint is None else tuple(spec.entrypoint),
+            command=None if spec.command is None else tuple(spec.command),
+            env=spec.env,
+            workdir=spec.workdir,
+            user=spec.user,
+            claim=claim_of(row),
+            shm_bytes=spec.resources.shm_size,
+            log_bytes=tx.settings.log_limit,
+            isolation=Isolation(row.isolation),
+            network=Network(row.network),
+            timeout_ms=row.timeout_ms,
+            has_checkpoint=row.saved_at is not None,
+        )
+    )
+    return Signed(payload, tx.platform.keys.signer.sign(payload))
+
+
+async def orders_for(tx: Transaction, live: list[Record]) -> list[Order]:
+    assignments = {}
+    if new := [attempt.id for attempt in live if attempt.phase == Phase.ASSIGNED]:
+        rows = await tx.all(
+            select(
+                attempts,
+                jobs.c.spec,
+                jobs.c.image,
+                jobs.c.pushed_digest,
+                tasks.c.position,
+                checkpoints.c.saved_at,
+            )
+            .select_from(
+                attempts.join(jobs).join(tasks, tasks.c.id == attempts.c.task_id).outerjoin(checkpoints)
+            )
+            .where(among(attempts.c.id, new))
+        )
+        assignments = {row.id: _assignment(tx, row) for row in rows}
+    return [
+        Order(row.id, row.funded_ms, row.stop_reason and Reason(row.stop_reason), assignments.get(row.id))
+        for row in live
+    ]

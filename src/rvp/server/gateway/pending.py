@@ -1,0 +1,40 @@
+"""Heartbeats stay here, in memory, and reach the database in batches."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from rvp.server.jobs.progress import Heard, confirm_batch
+from rvp.server.machines import presence
+from rvp.server.machines.presence import Sighting
+from rvp.server.platform import Platform, Transaction
+
+FLUSH_EVERY_S = 1
+
+T = TypeVar("T")
+
+
+class Pending:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self.urgent = asyncio.Event()
+        self.heard: dict[str, Heard] = {}  # By attempt.
+        self.sightings: dict[str, Sighting] = {}  # By link.
+        self.departures: dict[str, Sighting] = {}  # By link.
+
+    async def flush(self) -> None:
+        await self._write(self.heard, confirm_batch)
+        await self._write(self.sightings, lambda tx, batch: presence.record_sightings(tx, [*batch.values()]))
+        await self._write(self.departures, lambda tx, batch: presence.disconnect(tx, [*batch.values()]))
+
+    async def _write(
+        self, waiting: dict[str, T], store: Callable[[Transaction, dict[str, T]], Awaitable[None]]
+    ) -> None:
+        """An entry stays until it is stored, so nothing is lost while the database is away."""
+        if not (batch := dict(waiting)):
+            return
+        async with self._platform.begin() as tx:
+            await store(tx, batch)
+        for key, value in batch.items():
+            if waiting.get(key) is value:
+                del waiting[key]

@@ -1,0 +1,155 @@
+"""One agent's link, from its greeting to its last heartbeat."""
+
+import asyncio
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from aiohttp import web
+
+from rvp.core.leases import Phase, is_abandoned, silence_limit
+from rvp.core.lifecycle import Reason
+from rvp.host.waiting import first_of, woken
+from rvp.protocol import link
+from rvp.protocol.link import AttemptStatus, Close, Report
+from rvp.server.abuse.traces import record_address
+from rvp.server.gateway.handshake import Greeting, LinkClosed, next_message
+from rvp.server.gateway.orders import orders_for
+from rvp.server.gateway.pending import Pending
+from rvp.server.infra.bus import Mailbox, machine_topic
+from rvp.server.infra.schema import new_id
+from rvp.server.jobs.endings import end_as_reported, end_unreported
+from rvp.server.jobs.progress import Heard, advance
+from rvp.server.jobs.tables import attempts
+from rvp.server.machines import presence
+from rvp.server.machines.presence import Sighting
+from rvp.server.machines.records import live_attempts_on, policy_of
+from rvp.server.platform import Platform
+
+TELEMETRY_EVERY = timedelta(seconds=30)
+RECHECK_BUSY = timedelta(seconds=30)  # Catches a lost wake-up, such as for a stop.
+REPORT_GAP_S = 0.002  # Bounds the time that one agent can take of the gateway.
+REVOKED = "this machine was removed from the platform"
+
+
+class Session:
+    """One task listens and keeps the latest report; another acts on it. So the database never delays a heartbeat."""
+
+    def __init__(
+        self,
+        platform: Platform,
+        pending: Pending,
+        socket: web.WebSocketResponse,
+        greeting: Greeting,
+        address: str,
+    ) -> None:
+        self._platform, self._pending, self._socket = platform, pending, socket
+        self._greeting, self._address = greeting, address
+        self._machine_id = greeting.hello.machine_id
+        self._seen = Sighting(self._machine_id, new_id("link"), platform.clock())
+        self._recorded: Sighting | None = None
+        self._report: Report | None = None
+        self._phases: dict[str, Phase] = {}  # Of the machine's live attempts, as the database has them.
+        self._renters: dict[str, str] = {}
+        self._pushed_at = self._seen.at
+        self._wake = asyncio.Event()
+        self._silence: asyncio.Timeout | None = None
+
+    async def run(self) -> None:
+        with self._platform.bus.subscribe(machine_topic(self._machine_id), self._wake) as mailbox:
+            try:
+                async with self._platform.begin() as tx:
+                    greeting = self._greeting
+                    if not await presence.connect(
+                        tx, greeting.hello, self._seen.link_id, self._address, greeting.latency_ms
+                    ):
+                        raise LinkClosed(Close.REVOKED, REVOKED)
+                await self._socket.send_bytes(link.encode(link.Welcome(self._address)))
+                await first_of(self._listen(), self._serve(mailbox))
+            finally:
+                self._pending.departures[self._seen.link_id] = self._seen
+                self._pending.urgent.set()
+
+    async def _listen(self) -> None:
+        async with asyncio.timeout(silence_limit(busy=False).total_seconds()) as self._silence:
+            while True:
+                report = link.decode(await next_message(self._socket), type=Report)
+                cached = self._seen.cached if report.cached is None else report.cached
+                self._seen = replace(
+                    self._seen,
+                    at=self._platform.clock(),
+                    telemetry=report.telemetry,
+                    cached=cached,
+                    leaving=report.leaving,
+                )
+                self._report = report
+                self._wake.set()
+                self._expect_within(busy=bool(report.attempts))
+                await asyncio.sleep(REPORT_GAP_S)
+
+    def _expect_within(self, *, busy: bool) -> None:
+        if self._silence and not self._silence.expired():
+            self._silence.reschedule(
+                asyncio.get_running_loop().time() + silence_limit(busy=busy).total_seconds()
+            )
+
+    async def _serve(self, mailbox: Mailbox) -> None:
+        while True:
+            if mailbox.take() or (self._phases and self._seen.at - self._pushed_at > RECHECK_BUSY):
+                await self._push()
+            if report := self._report:
+                self._report = None
+                self._record_sighting()
+                await self._take(report, self._seen.at)
+            await woken(self._wake, None)
+
+    async def _push(self) -> None:
+        async with self._platform.snapshot() as tx:
+            machine = await presence.find_machine(tx, self._machine_id)
+            assert machine
+            if machine.revoked_at:
+                raise LinkClosed(Close.REVOKED, REVOKED)
+            if machine.link_id != self._seen.link_id:
+                raise LinkClosed(Close.REPLACED, "another agent connected as this machine")
+            live = (await live_attempts_on(tx, [self._machine_id]))[self._machine_id]
+            desired = link.Desired(await orders_for(tx, live), policy_of(machine))
+        if live and not self._phases:
+            self._expect_within(busy=True)
+        self._phases = {attempt.id: Phase(attempt.phase) for attempt in live}
+        self._renters = {attempt.id: attempt.account_id for attempt in live}
+        self._pushed_at = tx.now
+        await self._socket.send_bytes(link.encode(desired))
+
+    def _record_sighting(self) -> None:
+        seen, before = self._seen, self._recorded
+        if (
+            not before
+            or seen.at - before.at >= TELEMETRY_EVERY
+            or (seen.cached, seen.leaving) != (before.cached, before.leaving)
+        ):
+            self._pending.sightings[seen.link_id] = self._recorded = seen
+            if seen.leaving:
+                self._pending.urgent.set()
+
+    async def _take(self, report: Report, at: datetime) -> None:
+        """Only this machine's live attempts are looked at; what else it reports, it was already told to drop."""
+        statuses = {status.id: status for status in report.attempts}
+        for attempt_id, phase in list(self._phases.items()):
+            if status := statuses.get(attempt_id):
+                await self._take_status(status, phase, Heard(status.phase, status.run_ms, at))
+            elif is_abandoned(phase):
+                async with self._platform.begin() as tx:
+                    await end_unreported(tx, attempt_id, lambda *_: Reason.HOST_LOST)
+                del self._phases[attempt_id]
+
+    async def _take_status(self, status: AttemptStatus, known: Phase, heard: Heard) -> None:
+        if not status.phase.follows(known):
+            self._pending.heard[status.id] = heard
+            return
+        async with self._platform.begin() as tx:
+            if status.phase is Phase.ENDED:
+                await end_as_reported(tx, status, heard)
+            else:
+                await advance(tx, status.id, self._renters[status.id], heard)
+            if known is Phase.ASSIGNED:
+                await record_address(tx, attempts.c.id == status.id, self._address)
+        self._phases[status.id] = status.phase

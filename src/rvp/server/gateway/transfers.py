@@ -1,0 +1,140 @@
+"""The HTTPS routes of one attempt. Its token opens them, and only for as long as it lives."""
+
+import hmac
+from datetime import timedelta
+from typing import TypeVar
+
+from aiohttp import web
+from sqlalchemy import select
+
+from rvp.core.errors import InvalidInputError
+from rvp.protocol import transfer
+from rvp.protocol.link import PREFIX, decode, encode
+from rvp.server.abuse import screening, traces
+from rvp.server.infra.blobs import CHUNK_BYTES
+from rvp.server.jobs import logs
+from rvp.server.jobs.tables import attempts
+from rvp.server.machines.tables import machines
+from rvp.server.platform import Platform, Record
+from rvp.server.refusals import NotFound, Unauthenticated
+from rvp.server.storage import checkpoints, holdings, uploads
+
+# A machine that was cut off may report where its job connected after the attempt was given up.
+LATE_REPORTS = timedelta(days=7)
+
+PLATFORM = web.AppKey("platform", Platform)
+routes = web.RouteTableDef()
+_ATTEMPT = PREFIX + "/attempts/{id:[a-z0-9_]{1,40}}"
+_DIGEST = "{digest:sha256:[0-9a-f]{64}}"
+
+T = TypeVar("T")
+
+
+def packed(reply: object) -> web.Response:
+    return web.Response(body=encode(reply), content_type="application/msgpack")
+
+
+async def _body(request: web.Request, kind: type[T]) -> T:
+    return decode(await request.read(), type=kind)
+
+
+async def _attempt(request: web.Request, *, late: timedelta | None = None) -> tuple[Platform, Record]:
+    platform, attempt_id = request.app[PLATFORM], request.match_info["id"]
+    offered = request.headers.get("Authorization", "").encode(errors="replace")
+    if not hmac.compare_digest(offered, f"Bearer {platform.keys.attempt_token(attempt_id)}".encode()):
+        raise Unauthenticated("that is not this attempt's token")
+    async with platform.begin() as tx:
+        query = select(attempts).join_from(attempts, machines).where(machines.c.revoked_at.is_(None))
+        attempt = await tx.first(query.where(attempts.c.id == attempt_id))
+    if not attempt or (attempt.ended_at and (not late or tx.now > attempt.ended_at + late)):
+        raise NotFound("the attempt has ended")
+    return platform, attempt
+
+
+async def _send_blob(request: web.Request, platform: Platform, holder: str) -> web.StreamResponse:
+    digest = request.match_info["digest"]
+    async with platform.begin() as tx:
+        blob = (await holdings.usable(tx, holdings.held_by(holder), [digest])).get(digest)
+    if not blob:
+        raise NotFound(f"{digest} is not part of this attempt")
+    try:
+        offset = request.http_range.start or 0
+    except ValueError:
+        offset = -1
+    if not 0 <= offset <= blob.size:
+        raise InvalidInputError("only a range of the form bytes=START- within the blob is served")
+    response = web.StreamResponse(status=206 if offset else 200)
+    response.content_length = blob.size - offset
+    if offset:
+        response.headers["Content-Range"] = f"bytes {offset}-{blob.size - 1}/{blob.size}"
+    await response.prepare(request)
+    async for chunk in platform.blobs.stream(blob.key, offset):
+        await response.write(chunk)
+    return response
+
+
+@routes.post(_ATTEMPT + "/log")
+async def append_log(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request)
+    return packed(
+        transfer.LogCursor(await logs.append(platform, attempt.id, await _body(request, transfer.LogBatch)))
+    )
+
+
+@routes.post(_ATTEMPT + "/image")
+async def check_image(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request)
+    check = await _body(request, transfer.ImageCheck)
+    async with platform.begin() as tx:
+        verdict = await screening.check_image(tx, attempt, check)
+    return packed(verdict)
+
+
+@routes.get(f"{_ATTEMPT}/image/blobs/{_DIGEST}")
+async def image_blob(request: web.Request) -> web.StreamResponse:
+    platform, attempt = await _attempt(request)
+    return await _send_blob(request, platform, attempt.job_id)
+
+
+@routes.post(_ATTEMPT + "/destinations")
+async def record_destinations(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request, late=LATE_REPORTS)
+    report = await _body(request, transfer.Destinations)
+    async with platform.begin() as tx:
+        await traces.record_destinations(tx, attempt.id, report.seen)
+    return packed(None)
+
+
+@routes.get(_ATTEMPT + "/checkpoint")
+async def latest_checkpoint(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request)
+    async with platform.begin() as tx:
+        return web.Response(
+            body=await checkpoints.latest(tx, attempt.task_id), content_type="application/msgpack"
+        )
+
+
+@routes.put(_ATTEMPT + "/checkpoint")
+async def offer_checkpoint(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request)
+    snapshot = await _body(request, transfer.Snapshot)
+    async with platform.begin() as tx:
+        missing = await checkpoints.offer(tx, attempt.id, snapshot)
+    return packed(transfer.MissingFiles(missing))
+
+
+@routes.get(f"{_ATTEMPT}/checkpoint/blobs/{_DIGEST}")
+async def checkpoint_file(request: web.Request) -> web.StreamResponse:
+    platform, attempt = await _attempt(request)
+    return await _send_blob(request, platform, checkpoints.scope_of(attempt.task_id))
+
+
+@routes.put(f"{_ATTEMPT}/checkpoint/blobs/{_DIGEST}")
+async def upload_checkpoint_file(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request)
+    size, scope = request.content_length, checkpoints.scope_of(attempt.task_id)
+    async with platform.begin() as tx:
+        await checkpoints.check_room(tx, attempt, size or 0)
+    chunks = request.content.iter_chunked(CHUNK_BYTES)
+    await uploads.receive(platform, attempt.account_id, scope, request.match_info["digest"], size, chunks)
+    return packed(None)

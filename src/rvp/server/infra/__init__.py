@@ -1,0 +1,1 @@
+"""What the features stand on: database, bus, blob store and keys."""

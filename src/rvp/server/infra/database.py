@@ -1,0 +1,76 @@
+"""Connecting to PostgreSQL, and bringing its schema up to date."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import asyncpg
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, exc, func, make_url, select
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from rvp.core.errors import InvalidInputError, RvpError
+
+POOL_SIZE = 20
+_MIGRATION_LOCK = 0x72767001
+
+# The database is away or gave up on a transaction. Nothing was changed, or a repeat will find that it was.
+_PASSING = (
+    OSError,
+    exc.TimeoutError,
+    asyncpg.InterfaceError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.TransactionRollbackError,
+    asyncpg.InsufficientResourcesError,
+)
+
+
+def is_passing(error: BaseException | None) -> bool:
+    while error:
+        if isinstance(error, _PASSING) and not isinstance(error, asyncpg.DataError | ValueError):
+            return True
+        error = error.__cause__
+    return False
+
+
+def external_url(text: str) -> URL:
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    if not url or url.get_backend_name() not in ("postgres", "postgresql"):
+        raise InvalidInputError("database_url must look like postgresql://USER:PASSWORD@HOST/DATABASE")
+    query = {"ssl" if key == "sslmode" else key: value for key, value in url.query.items()}
+    return url.set(drivername="postgresql+asyncpg", query=query)
+
+
+def alembic_config(connection: Connection) -> Config:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    return config
+
+
+def _migrate(connection: Connection) -> None:
+    connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+    try:
+        command.upgrade(alembic_config(connection), "head")
+    except CommandError as error:
+        raise RvpError(f"the database was written by a newer RVP ({error}); upgrade this one") from None
+
+
+@asynccontextmanager
+async def open_database(url: URL) -> AsyncIterator[AsyncEngine]:
+    engine = create_async_engine(url, pool_size=POOL_SIZE, max_overflow=0, hide_parameters=True)
+    try:
+        try:
+            async with engine.begin() as connection:
+                await connection.run_sync(_migrate)
+        except (OSError, asyncpg.PostgresError, exc.DBAPIError) as error:
+            cause = str(error).partition("\n")[0]
+            raise RvpError(f"cannot use the database at {url}: {cause}") from None
+        yield engine
+    finally:
+        await engine.dispose()

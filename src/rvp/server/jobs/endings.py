@@ -1,0 +1,149 @@
+"""The end of an attempt: the one place that accepts a result, settles its bill and decides its task."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+
+from sqlalchemy import select, update
+
+from rvp.core import conduct
+from rvp.core.leases import Phase
+from rvp.core.lifecycle import Outcome, Reason, State, accepted_reason, after_attempt
+from rvp.core.units import format_duration
+from rvp.protocol.link import AttemptStatus
+from rvp.server.abuse.cases import open_case
+from rvp.server.billing import charges
+from rvp.server.billing.ledger import lock_balance
+from rvp.server.infra.bus import FLEET, QUEUE, machine_topic
+from rvp.server.infra.schema import among
+from rvp.server.jobs.outcomes import EXPLANATIONS, refresh_job
+from rvp.server.jobs.progress import Heard, confirmed
+from rvp.server.jobs.records import lock_live_attempt, note, spec_of
+from rvp.server.jobs.tables import attempts, jobs, tasks
+from rvp.server.machines.records import conduct_of, lock_machines
+from rvp.server.machines.tables import machines
+from rvp.server.platform import Record, Transaction
+
+
+@dataclass(frozen=True)
+class _Locked:
+    attempt: Record
+    machines: dict[str, Record]  # Its own, and those that its task failed on.
+
+
+async def _lock(tx: Transaction, attempt_id: str) -> _Locked | None:
+    parties = await tx.one(
+        select(attempts.c.machine_id, attempts.c.account_id, tasks.c.avoid)
+        .join_from(attempts, tasks)
+        .where(attempts.c.id == attempt_id)
+    )
+    involved = await lock_machines(tx, among(machines.c.id, [parties.machine_id, *parties.avoid]))
+    await lock_balance(tx, parties.account_id)
+    attempt = await lock_live_attempt(tx, attempt_id)
+    return _Locked(attempt, {machine.id: machine for machine in involved}) if attempt else None
+
+
+async def end_as_reported(tx: Transaction, status: AttemptStatus, heard: Heard) -> None:
+    """Does nothing if the attempt has already ended, so a late or repeated result is refused."""
+    if not (locked := await _lock(tx, status.id)):
+        return
+    this_attempt = update(attempts).where(attempts.c.id == status.id)
+    attempt = await tx.one(this_attempt.values(confirmed(locked.attempt, heard)).returning(attempts))
+    asked = attempt.stop_reason and Reason(attempt.stop_reason)
+    reason = accepted_reason(status.reason, status.exit_code, asked=asked)
+    if reason is Reason.FUNDS_EXHAUSTED:
+        reason = asked or await charges.why_out_of_funds(tx, attempt)
+    if reason is Reason.ABUSE and status.abuse:
+        await open_case(tx, attempt.id, status.abuse, status.detail or "")
+    await _end(tx, replace(locked, attempt=attempt), reason, status)
+
+
+async def end_unreported(
+    tx: Transaction, attempt_id: str, judge: Callable[[Record, Record], Reason | None]
+) -> None:
+    """Ends an attempt at its last confirmation, if `judge` names a reason given the locked attempt and machine."""
+    locked = await _lock(tx, attempt_id)
+    if locked and (reason := judge(locked.attempt, locked.machines[locked.attempt.machine_id])):
+        await _end(tx, locked, reason, AttemptStatus(attempt_id, Phase.ENDED))
+
+
+async def _end(tx: Transaction, locked: _Locked, reason: Reason, status: AttemptStatus) -> None:
+    attempt = locked.attempt
+    await charges.settle(tx, attempt, final=True)
+    await tx.run(
+        update(attempts)
+        .where(attempts.c.id == attempt.id)
+        .values(
+            phase=Phase.ENDED,
+            reason=reason,
+            exit_code=status.exit_code,
+            detail=status.detail,
+            ended_at=tx.now,
+        )
+    )
+    task = await tx.one(
+        select(tasks, jobs.c.spec, jobs.c.stop_reason, jobs.c.detail)
+        .join_from(tasks, jobs)
+        .where(tasks.c.id == attempt.task_id)
+    )
+    spec, run_ms = spec_of(task), task.run_ms + attempt.confirmed_ms
+    outcome = after_attempt(
+        reason,
+        status.exit_code,
+        failures=task.failures,
+        max_attempts=spec.retry.attempts,
+        on_error=spec.retry.on_error,
+        job_stopped_for=task.stop_reason and Reason(task.stop_reason),
+        transient=status.transient,
+        time_left=spec.timeout > timedelta(milliseconds=run_ms),
+    )
+    await tx.run(
+        update(tasks)
+        .where(tasks.c.id == task.id)
+        .values(
+            state=outcome.state,
+            failures=outcome.failures,
+            run_ms=run_ms,
+            not_before=tx.now + outcome.delay,
+            avoid=sorted({*task.avoid, attempt.machine_id}) if outcome.avoid_machine else task.avoid,
+            result_attempt_id=attempt.id if outcome.reason else None,
+        )
+    )
+    await _judge_machines(tx, locked, reason, outcome)
+    await note(tx, attempt.job_id, "attempt_ended", _story(attempt, reason, status, outcome))
+    stopped = task.stop_reason and outcome.reason == task.stop_reason
+    detail = task.detail if stopped else status.detail if outcome.reason is reason else None
+    await refresh_job(tx, attempt.job_id, outcome.reason, detail=detail, exit_code=status.exit_code)
+    tx.hint(QUEUE, attempt.job_id)
+    tx.hint(FLEET, attempt.machine_id)
+    tx.hint(machine_topic(attempt.machine_id))
+
+
+async def _judge_machines(tx: Transaction, locked: _Locked, reason: Reason, outcome: Outcome) -> None:
+    attempt, succeeded = locked.attempt, outcome.state is State.SUCCEEDED
+    refused = reason is Reason.EVICTED and not attempt.stop_at and not attempt.confirmed_ms
+    for machine in locked.machines.values():
+        before = after = conduct_of(machine)
+        if machine.id == attempt.machine_id:
+            after = conduct.after_ending(
+                before, reason, succeeded=succeeded, refused=refused, placed_at=attempt.placed_at, now=tx.now
+            )
+        elif succeeded:
+            after = conduct.after_success_elsewhere(before, tx.now)
+        if after != before:
+            await tx.run(update(machines).where(machines.c.id == machine.id).values(asdict(after)))
+            tx.hint(FLEET, machine.id)
+
+
+def _story(attempt: Record, reason: Reason, status: AttemptStatus, outcome: Outcome) -> str:
+    ran = format_duration(timedelta(milliseconds=attempt.confirmed_ms))
+    why = status.detail or EXPLANATIONS.get(reason)
+    code = "" if status.exit_code is None else f" with code {status.exit_code}"
+    story = f"Attempt {attempt.number} ended after {ran}: {reason}{code}" + (f" ({why})." if why else ".")
+    if outcome.state is State.QUEUED:
+        story += (
+            f" It is tried again in {format_duration(outcome.delay)}."
+            if outcome.delay
+            else " It is queued again."
+        )
+    return story

@@ -1,0 +1,58 @@
+"""Recording what agents say of attempts that go on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import bindparam, select, update
+
+from rvp.core.leases import Phase, confirm
+from rvp.core.lifecycle import State
+from rvp.server.billing.ledger import lock_balance
+from rvp.server.infra.schema import among
+from rvp.server.jobs.outcomes import refresh_job
+from rvp.server.jobs.records import lease_of, lock_live_attempt, note
+from rvp.server.jobs.tables import attempts, is_live, tasks
+from rvp.server.platform import Record, Transaction
+
+
+@dataclass(frozen=True)
+class Heard:
+    phase: Phase
+    run_ms: int
+    at: datetime
+
+
+def confirmed(attempt: Record, heard: Heard) -> dict[str, Any]:
+    """The attempt's lease columns after this report."""
+    lease = confirm(lease_of(attempt), heard.phase, heard.run_ms, heard.at)
+    return {"heard_at": lease.heard_at, "meter_from": lease.meter_from, "confirmed_ms": lease.confirmed_ms}
+
+
+async def confirm_batch(tx: Transaction, heard: Mapping[str, Heard]) -> None:
+    """Heartbeats of many attempts at once. One that is locked is skipped: its next heartbeat says more."""
+    live = select(attempts).where(among(attempts.c.id, heard), is_live)
+    rows = await tx.all(live.with_for_update(key_share=True, skip_locked=True))
+    await tx.run_many(
+        update(attempts).where(attempts.c.id == bindparam("which")),
+        [{"which": row.id, **confirmed(row, heard[row.id])} for row in rows],
+    )
+
+
+async def advance(tx: Transaction, attempt_id: str, account_id: str, heard: Heard) -> None:
+    """An attempt was acknowledged, or its container started."""
+    if heard.phase is Phase.RUNNING:
+        await lock_balance(tx, account_id)
+    attempt = await lock_live_attempt(tx, attempt_id)
+    if not attempt or not heard.phase.follows(Phase(attempt.phase)):
+        return
+    await tx.run(
+        update(attempts)
+        .where(attempts.c.id == attempt_id)
+        .values(phase=heard.phase, **confirmed(attempt, heard))
+    )
+    if heard.phase is Phase.RUNNING:
+        await tx.run(update(tasks).where(tasks.c.id == attempt.task_id).values(state=State.RUNNING))
+        await refresh_job(tx, attempt.job_id)
+        await note(tx, attempt.job_id, "started", f"Attempt {attempt.number} started.")

@@ -1,0 +1,66 @@
+"""Reading job and attempt rows as the values that the rules take, and writing a job's history."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from sqlalchemy import insert, select
+
+from rvp.core.leases import Lease, Phase
+from rvp.core.placement.facts import Shape
+from rvp.core.placement.shapes import shape_of
+from rvp.core.policy import Claim
+from rvp.core.spec import JobSpec
+from rvp.server.infra.bus import job_topic
+from rvp.server.jobs.tables import attempts, is_live, job_events, jobs
+from rvp.server.platform import Record, Transaction
+from rvp.server.refusals import NotFound
+
+
+def spec_of(job: Record) -> JobSpec:
+    return JobSpec.model_validate(job.spec)
+
+
+def shape_of_job(job: Record) -> Shape:
+    anywhere = spec_of(job).model_copy(update={"region": []})
+    return replace(shape_of(anywhere, {}), countries=frozenset(job.countries))
+
+
+def image_key(job: Record) -> str:
+    """What machines report while they hold the job's image."""
+    return str(job.pushed_digest or job.image)[-200:]
+
+
+def claim_of(attempt: Record) -> Claim:
+    return Claim(attempt.millicores, attempt.memory_bytes, attempt.disk_bytes, tuple(attempt.gpu_uuids))
+
+
+def lease_of(attempt: Record) -> Lease:
+    return Lease(
+        phase=Phase(attempt.phase),
+        placed_at=attempt.placed_at,
+        heard_at=attempt.heard_at,
+        meter_from=attempt.meter_from,
+        confirmed_ms=attempt.confirmed_ms,
+        funded_ms=attempt.funded_ms,
+        saved_ms=attempt.saved_ms,
+        stop_at=attempt.stop_at,
+        grace=attempt.grace_ms and timedelta(milliseconds=attempt.grace_ms),
+    )
+
+
+async def own_job(tx: Transaction, account_id: str, job_id: str) -> Record:
+    if job := await tx.first(select(jobs).where(jobs.c.id == job_id, jobs.c.account_id == account_id)):
+        return job
+    raise NotFound(f"you have no job {job_id}; see `rvp job ls`")
+
+
+async def lock_live_attempt(tx: Transaction, attempt_id: str) -> Record | None:
+    """The fence: an attempt that has ended can no longer report, upload or charge."""
+    return await tx.first(
+        select(attempts).where(attempts.c.id == attempt_id, is_live).with_for_update(key_share=True)
+    )
+
+
+async def note(tx: Transaction, job_id: str, kind: str, text: str) -> None:
+    await tx.run(insert(job_events).values(job_id=job_id, at=tx.now, kind=kind, text=text))
+    tx.hint(job_topic(job_id))

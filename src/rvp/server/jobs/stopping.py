@@ -1,0 +1,62 @@
+"""Telling jobs and attempts to stop. An attempt ends only once its agent says so, or its lease expires."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import ColumnElement, select, update
+
+from rvp.core.leases import funded_after_stop
+from rvp.core.lifecycle import Reason, State, stopped_state
+from rvp.server.billing.ledger import lock_balances
+from rvp.server.infra.bus import machine_topic
+from rvp.server.infra.schema import among
+from rvp.server.jobs.outcomes import refresh_job
+from rvp.server.jobs.records import lease_of, note, own_job
+from rvp.server.jobs.tables import attempts, is_live, jobs, tasks
+from rvp.server.platform import Transaction
+
+
+async def _ask_to_stop(tx: Transaction, which: ColumnElement[bool], reason: Reason) -> None:
+    live = select(attempts).where(which, is_live, attempts.c.stop_at.is_(None)).order_by(attempts.c.id)
+    for attempt in await tx.all(live.with_for_update(key_share=True)):
+        funded_ms = funded_after_stop(lease_of(attempt), tx.now)
+        await tx.run(
+            update(attempts)
+            .where(attempts.c.id == attempt.id)
+            .values(stop_at=tx.now, stop_reason=reason, funded_ms=funded_ms, top_up_at=None)
+        )
+        tx.hint(machine_topic(attempt.machine_id))
+
+
+async def evict(tx: Transaction, which: ColumnElement[bool]) -> None:
+    """Gives attempts notice; their tasks then run elsewhere."""
+    await _ask_to_stop(tx, which, Reason.EVICTED)
+
+
+async def stop_jobs(
+    tx: Transaction,
+    account_ids: Iterable[str],
+    which: ColumnElement[bool],
+    reason: Reason,
+    detail: str | None,
+) -> None:
+    """Ends those jobs of these accounts for good. One that has ended or is already stopping is left alone."""
+    locked = await lock_balances(tx, account_ids)
+    stopping = await tx.all(
+        update(jobs)
+        .where(
+            which, among(jobs.c.account_id, locked), jobs.c.ended_at.is_(None), jobs.c.stop_reason.is_(None)
+        )
+        .values(stop_reason=reason, detail=detail)
+        .returning(jobs.c.id)
+    )
+    for job in stopping:
+        await note(tx, job.id, "stopping", f"Told to stop: {detail or reason}.")
+        queued = (tasks.c.job_id == job.id) & (tasks.c.state == State.QUEUED)
+        await tx.run(update(tasks).where(queued).values(state=stopped_state(reason)))
+        await _ask_to_stop(tx, attempts.c.job_id == job.id, reason)
+        await refresh_job(tx, job.id, reason, detail=detail)
+
+
+async def cancel(tx: Transaction, account_id: str, job_id: str) -> None:
+    await own_job(tx, account_id, job_id)
+    await stop_jobs(tx, [account_id], jobs.c.id == job_id, Reason.CANCELLED, None)

@@ -1,0 +1,1 @@
+"""Providers' PCs: enrolment, rules and presence."""

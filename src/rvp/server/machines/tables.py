@@ -1,0 +1,35 @@
+from sqlalchemy import ARRAY, Boolean, Column, Double, ForeignKey, Index, LargeBinary, Table, Text
+from sqlalchemy.dialects.postgresql import INET, JSONB
+
+from rvp.server.infra.schema import Moment, counter, metadata, required, serial, text_id
+
+machines = Table(
+    "machines",
+    metadata,
+    text_id(),
+    serial(),
+    required("account_id", ForeignKey("accounts.id")),
+    Column("name", Text),
+    required("enrolment_hash", LargeBinary, unique=True),
+    Column("public_key", LargeBinary),  # Set when the enrolment token is used.
+    Column("revoked_at", Moment),
+    required("policy", JSONB),
+    Column("hardware", JSONB),
+    Column("agent_version", Text),
+    Column("telemetry", JSONB),
+    required("cached", ARRAY(Text), server_default="{}"),
+    Column("link_id", Text),  # Set while it is connected; fences what an older link may still do.
+    Column("address", INET),
+    Column("latency_ms", Double),
+    required("leaving", Boolean, server_default="false"),
+    Column("online_since", Moment),
+    Column("last_seen_at", Moment),
+    required("excused", Boolean, server_default="false"),  # Its last absence was not its fault.
+    counter("online_s"),
+    counter("losses"),
+    counter("faults_in_a_row"),
+    Column("faulted_at", Moment),
+    Column("resting_until", Moment),
+    required("created_at", Moment),
+    Index("machines_by_account", "account_id", "seq"),
+)

@@ -1,0 +1,78 @@
+"""What every service is handed: the platform's parts, and a transaction on them."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Executable, Row
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+
+from rvp.server.infra.blobs import BlobStore
+from rvp.server.infra.bus import Bus
+from rvp.server.infra.keys import Keys
+from rvp.server.settings import Settings
+
+Record = Row[*tuple[Any, ...]]
+
+
+@dataclass
+class Platform:
+    settings: Settings
+    engine: AsyncEngine
+    blobs: BlobStore
+    keys: Keys
+    bus: Bus = field(default_factory=Bus)
+    clock: Callable[[], datetime] = lambda: datetime.now(UTC)
+
+    @asynccontextmanager
+    async def begin(self) -> AsyncIterator["Transaction"]:
+        """To avoid deadlocks, lock in this order: machines, balances, then anything else."""
+        async with self.engine.begin() as connection:
+            tx = Transaction(self, connection, self.clock())
+            yield tx
+        for topic, payload in tx.hints:
+            self.bus.publish(topic, payload)
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator["Transaction"]:
+        """A read in which several queries see one moment."""
+        async with self.engine.connect() as connection:
+            await connection.execution_options(isolation_level="REPEATABLE READ")
+            yield Transaction(self, connection, self.clock())
+
+
+@dataclass
+class Transaction:
+    platform: Platform
+    connection: AsyncConnection
+    now: datetime
+    hints: set[tuple[str, str]] = field(default_factory=set)
+
+    @property
+    def settings(self) -> Settings:
+        return self.platform.settings
+
+    def hint(self, topic: str, payload: str = "") -> None:
+        """Published once the transaction has committed."""
+        self.hints.add((topic, payload))
+
+    async def run(self, statement: Executable) -> None:
+        await self.connection.execute(statement)
+
+    async def run_many(self, statement: Executable, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            await self.connection.execute(statement, rows)
+
+    async def all(self, statement: Executable) -> list[Record]:
+        return list(await self.connection.execute(statement))
+
+    async def first(self, statement: Executable) -> Record | None:
+        return (await self.connection.execute(statement)).first()
+
+    async def one(self, statement: Executable) -> Record:
+        return (await self.connection.execute(statement)).one()
+
+    async def value(self, statement: Executable) -> Any:
+        return await self.connection.scalar(statement)

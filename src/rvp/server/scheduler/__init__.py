@@ -1,0 +1,1 @@
+"""Places queued tasks, and ends the attempts that went silent."""

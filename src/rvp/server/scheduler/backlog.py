@@ -1,0 +1,130 @@
+"""The scheduler's copy of the queued tasks, and of what each one's renter has been told about its wait."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+
+from sqlalchemy import bindparam, func, select, update
+
+from rvp.core.lifecycle import State
+from rvp.core.placement.facts import Download, QueuedTask, Shape, Standing
+from rvp.core.placement.fair_share import decayed
+from rvp.server.accounts.tables import accounts
+from rvp.server.accounts.users import QUOTA_COLUMNS, quota_of
+from rvp.server.billing.tables import balances
+from rvp.server.infra.bus import job_topic
+from rvp.server.infra.schema import among, total
+from rvp.server.jobs.records import image_key, shape_of_job, spec_of
+from rvp.server.jobs.tables import attempts, is_live, jobs, tasks
+from rvp.server.platform import Record, Transaction
+from rvp.server.storage.checkpoints import scope_of
+from rvp.server.storage.tables import checkpoints
+
+RETELL_AFTER = timedelta(seconds=2)
+LEAST_DURATION = timedelta(minutes=1)  # For a task that has outrun its renter's estimate.
+
+_QUEUED = (
+    select(
+        jobs, *(tasks.c[name] for name in ("queued_at", "not_before", "avoid")), tasks.c.id.label("task_id")
+    )
+    .add_columns(checkpoints.c.size, checkpoints.c.progress_ms, checkpoints.c.interval_ms)
+    .select_from(tasks.join(jobs).outerjoin(checkpoints))
+    .where(tasks.c.state == State.QUEUED)
+)
+
+
+@dataclass
+class Entry:
+    task: QueuedTask
+    job_id: str
+    not_before: datetime
+    told: Mapping[str, int] | None
+    told_at: datetime | None = None
+
+
+def _shape(row: Record) -> Shape:
+    shape = replace(shape_of_job(row), downloads=(Download(image_key(row), row.image_bytes),))
+    if row.size is None:
+        return shape
+    duration = spec_of(row).duration
+    return replace(
+        shape,
+        duration=duration and max(duration - timedelta(milliseconds=row.progress_ms), LEAST_DURATION),
+        checkpoint_every=timedelta(milliseconds=row.interval_ms) or None,
+        downloads=(*shape.downloads, Download(scope_of(row.task_id), row.size)),
+    )
+
+
+class Backlog:
+    def __init__(self) -> None:
+        self.entries: dict[int, Entry] = {}
+
+    async def refresh(self, tx: Transaction, job_ids: Collection[str] | None) -> None:
+        """None reloads them all."""
+        rows = await tx.all(_QUEUED if job_ids is None else _QUEUED.where(among(jobs.c.id, job_ids)))
+        kept = (
+            {}
+            if job_ids is None
+            else {key: old for key, old in self.entries.items() if old.job_id not in job_ids}
+        )
+        shapes: dict[Shape, Shape] = {}  # Planning is faster when equal shapes are one object.
+        for row in rows:
+            shape = _shape(row)
+            task = QueuedTask(
+                row.task_id,
+                row.account_id,
+                shapes.setdefault(shape, shape),
+                row.queued_at,
+                frozenset(row.avoid),
+            )
+            kept[task.id] = Entry(task, row.id, row.not_before, row.waiting)
+        self.entries = kept
+
+    def ready(self, now: datetime) -> list[QueuedTask]:
+        return [entry.task for entry in self.entries.values() if entry.not_before <= now]
+
+    def untold(self, waiting: Mapping[int, Mapping[str, int]], now: datetime) -> dict[int, Mapping[str, int]]:
+        return {
+            task_id: why
+            for task_id, why in waiting.items()
+            if (entry := self.entries.get(task_id))
+            and entry.told != why
+            and (not entry.told_at or now - entry.told_at >= RETELL_AFTER)
+        }
+
+    async def tell(self, tx: Transaction, waiting: Mapping[int, Mapping[str, int]]) -> None:
+        """A job that is locked is changing anyway, and is told on a later pass."""
+        by_job = {self.entries[task_id].job_id: task_id for task_id in waiting}
+        queued = select(jobs.c.id).where(among(jobs.c.id, by_job), jobs.c.state == State.QUEUED)
+        rows = []
+        for job in await tx.all(queued.with_for_update(key_share=True, skip_locked=True)):
+            entry = self.entries[by_job[job.id]]
+            entry.told, entry.told_at = waiting[entry.task.id], tx.now
+            rows.append({"job": job.id, "waiting": dict(entry.told)})
+            tx.hint(job_topic(job.id))
+        await tx.run_many(update(jobs).where(jobs.c.id == bindparam("job")), rows)
+
+
+async def standings_of(tx: Transaction, account_ids: Collection[str]) -> dict[str, Standing]:
+    running = (
+        select(
+            total(attempts.c.price).label("price"),
+            total(attempts.c.millicores).label("millicores"),
+            total(func.cardinality(attempts.c.gpu_uuids)).label("gpus"),
+        )
+        .where(attempts.c.account_id == accounts.c.id, is_live)
+        .lateral()
+    )
+    rows = await tx.all(
+        select(balances, *QUOTA_COLUMNS, running)
+        .select_from(accounts.join(balances).join(running, accounts.c.id.is_not(None)))
+        .where(among(accounts.c.id, account_ids))
+    )
+    standings = {}
+    for row in rows:
+        quota = quota_of(row, tx.settings)
+        usage = decayed(row.recent_usage, max(tx.now - row.usage_at, timedelta()))
+        standings[row.account_id] = Standing(
+            usage, row.price, quota.millicores - row.millicores, quota.gpus - row.gpus
+        )
+    return standings

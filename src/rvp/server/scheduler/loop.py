@@ -1,0 +1,80 @@
+"""The scheduler: woken by a submit or a change in the fleet, it plans from memory and commits the plan."""
+
+import asyncio
+from datetime import datetime, timedelta
+from itertools import islice
+
+from rvp.core.placement.facts import Placement
+from rvp.core.placement.planner import plan
+from rvp.host.waiting import repeat
+from rvp.server.infra.bus import FLEET, QUEUE, Mailbox
+from rvp.server.platform import Platform
+from rvp.server.scheduler.backlog import Backlog, standings_of
+from rvp.server.scheduler.commit import commit
+from rvp.server.scheduler.roster import Roster
+
+TICK_S = 1  # Back-offs, rests and schedules end with time alone.
+RELOAD_EVERY = timedelta(minutes=1)  # Catches what a lost wake-up left behind.
+FUNDS_RETRY = timedelta(seconds=2)
+COMMIT_AT_ONCE = 500
+
+
+class Scheduler:
+    def __init__(self, platform: Platform) -> None:
+        self.roster = Roster(platform.settings.prices)
+        self._platform = platform
+        self._backlog = Backlog()
+        self._loaded_at: datetime | None = None
+
+    async def run(self) -> None:
+        wake, bus = asyncio.Event(), self._platform.bus
+        with bus.subscribe(FLEET, wake) as fleet, bus.subscribe(QUEUE, wake) as queue:
+
+            async def scheduling() -> None:
+                try:
+                    await self._pass(fleet, queue)
+                except BaseException:
+                    self._loaded_at = None  # The hints are spent, and the copies may be half updated.
+                    raise
+
+            await repeat(scheduling, TICK_S, wake)
+
+    async def _pass(self, fleet: Mailbox, queue: Mailbox) -> None:
+        now = self._platform.clock()
+        machine_ids, job_ids = fleet.take() | self.roster.due(now), queue.take()
+        reload = not self._loaded_at or abs(now - self._loaded_at) >= RELOAD_EVERY
+        if not (reload or machine_ids or job_ids or self._backlog.entries):
+            return
+        async with self._platform.begin() as tx:
+            if reload or machine_ids:
+                await self.roster.refresh(tx, None if reload else machine_ids)
+            if reload or job_ids:
+                await self._backlog.refresh(tx, None if reload else job_ids)
+            self._loaded_at = now if reload else self._loaded_at
+            if not (ready := self._backlog.ready(tx.now)):
+                return
+            standings = await standings_of(tx, {task.account_id for task in ready})
+        proposed = plan(self.roster.fleet, ready, standings, tx.now)
+        waiting, placements = dict(proposed.waiting), iter(proposed.placements)
+        while batch := list(islice(placements, COMMIT_AT_ONCE)):
+            waiting |= {task_id: {"funds": len(self.roster.fleet)} for task_id in await self._commit(batch)}
+        if untold := self._backlog.untold(waiting, tx.now):
+            async with self._platform.begin() as tx:
+                await self._backlog.tell(tx, untold)
+
+    async def _commit(self, proposals: list[Placement]) -> list[int]:
+        """Returns the tasks that must wait for funds."""
+        entries = self._backlog.entries
+        async with self._platform.begin() as tx:
+            result = await commit(
+                tx, proposals, {entries[item.task_id].task.account_id for item in proposals}
+            )
+            # Planning took every proposal out of the fleet, also those that were then refused.
+            await self.roster.refresh(tx, {item.machine_id for item in proposals})
+        for task_id in result.short_of_funds:
+            entries[task_id].not_before = tx.now + FUNDS_RETRY
+        for task_id in result.placed:
+            del entries[task_id]
+        if result.short_of_funds:
+            self._platform.bus.publish(QUEUE)  # The room that they were given is free for others.
+        return result.short_of_funds

@@ -1,0 +1,96 @@
+"""Ends the attempts whose leases have expired, unless the silence looks like the platform's own fault."""
+
+import logging
+from datetime import datetime
+
+from sqlalchemy import ColumnElement, func, select
+
+from rvp.core import leases
+from rvp.core.leases import JUST_SILENT, OUTAGE, RETURN_TIME, Brake, Phase
+from rvp.core.lifecycle import Reason
+from rvp.server.jobs.endings import end_unreported
+from rvp.server.jobs.records import lease_of
+from rvp.server.jobs.tables import attempts, is_live
+from rvp.server.machines.presence import excuse_absent
+from rvp.server.machines.tables import machines
+from rvp.server.platform import Platform, Record, Transaction
+
+log = logging.getLogger(__name__)
+
+SWEEP_EVERY_S = 0.5
+MAX_AT_ONCE = 200
+
+
+class Sweeper:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._swept_at = self._trouble_began = platform.clock()
+        self._brake = Brake(self._swept_at)  # The server has just been down.
+
+    async def expire_leases(self) -> None:
+        async with self._platform.begin() as tx:
+            await self._watch_for_trouble(tx)
+            suspects = await tx.all(
+                select(attempts, machines.c.link_id, machines.c.revoked_at)
+                .join_from(attempts, machines)
+                .where(is_live, machines.c.link_id.is_(None) | self._maybe_stuck(tx.now))
+            )
+        for row in [row for row in suspects if self._judge(row, row)][:MAX_AT_ONCE]:
+            async with self._platform.begin() as tx:
+                await end_unreported(tx, row.id, self._judge)
+
+    def _judge(self, attempt: Record, machine: Record) -> Reason | None:
+        self._note_progress()
+        if machine.revoked_at:
+            return Reason.HOST_LOST
+        return leases.expiry(
+            lease_of(attempt), self._swept_at, online=bool(machine.link_id), brake=self._brake
+        )
+
+    @staticmethod
+    def _maybe_stuck(now: datetime) -> ColumnElement[bool]:
+        """A cheap superset of the connected machines' attempts that `leases.expiry` could end."""
+        ran_out = func.extract("epoch", now - attempts.c.meter_from) * 1000 > attempts.c.funded_ms
+        return (attempts.c.phase != Phase.RUNNING) | attempts.c.stop_at.is_not(None) | ran_out
+
+    def _note_progress(self) -> None:
+        now = self._platform.clock()
+        if abs(now - self._swept_at) > OUTAGE:
+            self._engage_brake(min(self._swept_at, now), now, "the server was stalled or had no database")
+        self._swept_at = now
+
+    def _engage_brake(self, began: datetime, now: datetime, cause: str) -> None:
+        if now - self._brake.since > OUTAGE:
+            log.warning("%s; silent machines get %d s to return", cause, RETURN_TIME.total_seconds())
+        if now - self._brake.since > RETURN_TIME:
+            self._trouble_began = began
+        self._brake = Brake(now)
+
+    async def _watch_for_trouble(self, tx: Transaction) -> None:
+        """Idle machines are found silent later than busy ones, so both the busy and the whole fleet are counted."""
+        newest, oldest = (tx.now - age for age in JUST_SILENT)
+        busy = (
+            select(func.max(attempts.c.heard_at).label("at"))
+            .where(is_live)
+            .group_by(attempts.c.machine_id)
+            .subquery()
+        )
+        answering, silent = await tx.one(
+            select(
+                func.count().filter(busy.c.at > newest),
+                func.count().filter(busy.c.at.between(oldest, newest)),
+            )
+        )
+        mass_failure = leases.is_mass_failure(online=answering, just_lost=silent)
+        if silent and not mass_failure:
+            online = func.count().filter(machines.c.link_id.is_not(None))
+            lost = func.count().filter(
+                machines.c.link_id.is_(None), machines.c.last_seen_at > oldest - JUST_SILENT[1]
+            )
+            fleet = await tx.one(select(online, lost))
+            mass_failure = leases.is_mass_failure(online=fleet[0], just_lost=fleet[1])
+        self._note_progress()
+        if mass_failure:
+            self._engage_brake(tx.now, self._swept_at, "most of the fleet fell silent at once")
+        if tx.now - self._brake.since < RETURN_TIME:
+            await excuse_absent(tx, self._trouble_began, self._brake.since)

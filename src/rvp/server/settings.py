@@ -1,0 +1,114 @@
+"""The platform's settings, from a TOML file and `RVP_*` variables."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from datetime import timedelta
+from decimal import Decimal
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
+
+import platformdirs
+from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+
+from rvp.core.countries import DEFAULT_REGIONS, parse_country
+from rvp.core.errors import InvalidInputError
+from rvp.core.fields import Amount, Cores, Duration, Name, Size, between
+from rvp.core.metering import Increment
+from rvp.core.money import from_micros, to_micros
+from rvp.core.pricing import DEFAULT_GPU_PRICES, PriceList
+from rvp.core.spec import Strict
+from rvp.core.units import GIB, KIB, MIB, format_size
+from rvp.core.validation import validated
+
+MAX_FILE_BYTES = MIB
+
+Port = Annotated[int, between(0, 65535)]
+Host = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9.:-]{1,253}$")]
+Price = Annotated[Amount, between(Decimal(0), Decimal(100_000))]
+Country = Annotated[str, AfterValidator(parse_country)]
+# A variable holds a table as JSON.
+Table = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+
+
+class Settings(Strict):
+    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
+        default_factory=lambda: platformdirs.user_data_path("rvp") / "server"
+    )
+    host: Host = "127.0.0.1"
+    public_host: Host | None = None
+    port: Port = 8443
+    gateway_port: Port = 8444
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    database_url: str | None = None
+
+    currency: Annotated[str, StringConstraints(pattern=r"^[A-Z]{3}$")] = "USD"
+    increment: Increment = Increment.MINUTE
+    fee_percent: Annotated[Amount, between(Decimal(0), Decimal(90))] = Decimal(15)
+    core_price: Price = Decimal("0.01")
+    memory_price: Price = Decimal("0.002")
+    gpu_prices: Annotated[dict[Name, Price], Table] = {
+        model: from_micros(price) for model, price in DEFAULT_GPU_PRICES.items()
+    }
+    gpu_memory_price: Price = Decimal("0.01")
+    holding_period: Duration = timedelta(days=7)
+
+    open_registration: bool = True
+    quota_jobs: Annotated[int, between(0, 10_000_000)] = 10_000
+    quota_cpus: Cores = 1024.0
+    quota_gpus: Annotated[int, between(0, 1_000_000)] = 64
+    storage_quota: Size = 100 * GIB
+    log_limit: Annotated[Size, between(KIB, GIB, format_size)] = 64 * MIB
+    regions: Annotated[dict[Name, list[Country]], Table] = {
+        name: sorted(countries) for name, countries in DEFAULT_REGIONS.items()
+    }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise InvalidInputError("tls_cert and tls_key go together; set both or neither")
+        if self.host in ("0.0.0.0", "::") and not self.public_host:
+            raise InvalidInputError(
+                f"host {self.host} needs public_host, the name that users and agents dial"
+            )
+        if self.fee_percent != round(self.fee_percent, 2):
+            raise InvalidInputError("fee_percent may have two decimal places at most")
+        return self
+
+    @cached_property
+    def prices(self) -> PriceList:
+        return PriceList(
+            core_micros=to_micros(self.core_price),
+            memory_gib_micros=to_micros(self.memory_price),
+            gpu_micros={model: to_micros(price) for model, price in self.gpu_prices.items()},
+            gpu_gib_micros=to_micros(self.gpu_memory_price),
+            fee_bp=int(self.fee_percent * 100),
+        )
+
+    def url(self, port: int) -> str:
+        host = self.public_host or self.host
+        return f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+
+
+def _read(file: Path) -> dict[str, object]:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise InvalidInputError(f"it is larger than {format_size(MAX_FILE_BYTES)}")
+        encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        return tomllib.loads(data.decode(encoding))
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"cannot read {file} as TOML: {error}") from None
+
+
+def load_settings(file: Path | None, environ: Mapping[str, str], **flags: object) -> Settings:
+    """Flags win over variables, and variables over the file."""
+    values = _read(file) if file else {}
+    values |= {key: value for key in Settings.model_fields if (value := environ.get(f"RVP_{key.upper()}"))}
+    values |= {key: value for key, value in flags.items() if value is not None}
+    return validated(Settings, values)

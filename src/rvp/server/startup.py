@@ -1,0 +1,63 @@
+"""Opening a platform's data: its folder, keys, database and blobs."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from sqlalchemy import select
+from sqlalchemy.dialects.postgresql import insert
+
+from rvp.core.errors import RvpError
+from rvp.core.kinds import Role
+from rvp.host.durable import FolderBusyError, exclusive_folder
+from rvp.protocol import api
+from rvp.server.accounts import tokens, users
+from rvp.server.accounts.passwords import hash_password
+from rvp.server.billing.ledger import check_currency
+from rvp.server.infra.blobs import BlobStore
+from rvp.server.infra.database import external_url, open_database
+from rvp.server.infra.keys import Keys
+from rvp.server.infra.postgres import embedded_postgres, embedded_url
+from rvp.server.infra.tables import facts
+from rvp.server.platform import Platform, Transaction
+from rvp.server.settings import Settings
+
+
+async def _check_keys(tx: Transaction) -> None:
+    """With another folder's keys and blobs, a database would strand every agent and lose every file."""
+    ours = tx.platform.keys.fingerprint.hex()
+    await tx.run(insert(facts).values(name="fingerprint", value=ours).on_conflict_do_nothing())
+    if await tx.value(select(facts.c.value).where(facts.c.name == "fingerprint")) != ours:
+        raise RvpError(
+            f"this database belongs with other keys than those in {tx.settings.data_dir}; check --data-dir"
+        )
+
+
+@asynccontextmanager
+async def open_platform(settings: Settings, *, beside_server: bool = False) -> AsyncIterator[Platform]:
+    """With `beside_server`, a server that is running on the folder is joined rather than refused."""
+    folder = settings.data_dir
+    url = external_url(settings.database_url) if settings.database_url else None
+    async with AsyncExitStack() as stack:
+        blobs = BlobStore(folder / "blobs")
+        try:
+            stack.enter_context(exclusive_folder(folder, "server"))
+        except FolderBusyError:
+            if not beside_server:
+                raise
+            url = url or embedded_url(folder / "postgres")
+        else:
+            blobs.prepare()
+            url = url or await stack.enter_async_context(embedded_postgres(folder / "postgres"))
+        engine = await stack.enter_async_context(open_database(url))
+        platform = Platform(settings, engine, blobs, Keys.open(folder / "keys"))
+        async with platform.begin() as tx:
+            await _check_keys(tx)
+            await check_currency(tx)
+        yield platform
+
+
+async def create_admin(platform: Platform, email: str, password: str) -> api.NewToken:
+    password_hash = await hash_password(password)
+    async with platform.begin() as tx:
+        admin = await users.create_user(tx, email, password_hash, list(Role))
+        return await tokens.issue_token(tx, admin.id, "server init")

@@ -1,0 +1,1 @@
+"""Pushed images and checkpoints."""

@@ -1,0 +1,113 @@
+"""A task's last whole snapshot of /checkpoint. It is replaced only once every file of the next is here."""
+
+from datetime import timedelta
+
+import msgspec
+from sqlalchemy import ColumnElement, delete, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from rvp.core.errors import InvalidInputError
+from rvp.core.units import format_size
+from rvp.protocol.transfer import Snapshot
+from rvp.server.infra.schema import among, total
+from rvp.server.jobs.records import lock_live_attempt
+from rvp.server.jobs.tables import attempts, jobs, tasks
+from rvp.server.platform import Record, Transaction
+from rvp.server.refusals import NotFound, TooLarge
+from rvp.server.storage import holdings
+from rvp.server.storage.tables import blobs, checkpoints
+from rvp.server.storage.uploads import LEAST_COUNTED_BYTES
+
+KEPT_FOR = timedelta(days=30)  # After the job's end.
+
+
+def scope_of(task_id: int) -> str:
+    """Both the scope of its uploads and the holder of its snapshot's files."""
+    return f"task_{task_id}"
+
+
+def _waiting_files(task_id: int) -> ColumnElement[bool]:
+    return (blobs.c.scope == scope_of(task_id)) & ~holdings.is_held
+
+
+async def offer(tx: Transaction, attempt_id: str, snapshot: Snapshot) -> list[str]:
+    """Saves the snapshot, or else returns the digests that must be uploaded first."""
+    if not (attempt := await lock_live_attempt(tx, attempt_id)):
+        raise NotFound("the attempt has ended")
+    files = [entry for entry in snapshot.entries if entry.kind == "file"]
+    size = sum(entry.size_bytes for entry in files)
+    if size > attempt.disk_bytes:
+        raise TooLarge(f"/checkpoint holds {format_size(size)}, more than the job's disk")
+    if not all(entry.digest for entry in files):
+        raise InvalidInputError("a file in the snapshot has no digest")
+    scope, digests = scope_of(attempt.task_id), {str(entry.digest) for entry in files}
+    await holdings.expire(tx, _waiting_files(attempt.task_id) & ~among(blobs.c.digest, digests))
+    found = await holdings.usable(tx, blobs.c.scope == scope, digests)
+    found |= await holdings.usable(tx, holdings.held_by(scope), digests)
+    if missing := digests - found.keys():
+        return sorted(missing)
+    if any(found[str(entry.digest)].size != entry.size_bytes for entry in files):
+        raise InvalidInputError("a file in the snapshot has the wrong size")
+    await holdings.hold(tx, scope, found.values())
+    await _record(tx, attempt, snapshot, size)
+    return []
+
+
+async def _record(tx: Transaction, attempt: Record, snapshot: Snapshot, size: int) -> None:
+    saved_ms = max(min(snapshot.run_ms, attempt.funded_ms), attempt.saved_ms)
+    gained_ms = saved_ms - attempt.saved_ms
+    content = {
+        "snapshot": msgspec.msgpack.encode(snapshot),
+        "size": size,
+        "interval_ms": gained_ms,
+        "saved_at": tx.now,
+    }
+    await tx.run(
+        insert(checkpoints)
+        .values(task_id=attempt.task_id, progress_ms=gained_ms, **content)
+        .on_conflict_do_update(
+            index_elements=["task_id"], set_={**content, "progress_ms": checkpoints.c.progress_ms + gained_ms}
+        )
+    )
+    await tx.run(update(attempts).where(attempts.c.id == attempt.id).values(saved_ms=saved_ms))
+
+
+async def check_room(tx: Transaction, attempt: Record, size: int) -> None:
+    """Keeps one machine from filling the renter's quota with files that no snapshot names."""
+    waiting = _waiting_files(attempt.task_id) & (blobs.c.expires_at > tx.now)
+    used = await tx.value(select(total(func.greatest(blobs.c.size, LEAST_COUNTED_BYTES))).where(waiting))
+    if used + size > 2 * attempt.disk_bytes:
+        raise TooLarge("the files of the unfinished snapshot take more than the job's disk")
+
+
+async def latest(tx: Transaction, task_id: int) -> bytes:
+    if snapshot := await tx.value(select(checkpoints.c.snapshot).where(checkpoints.c.task_id == task_id)):
+        return bytes(snapshot)
+    raise NotFound("the task has no checkpoint")
+
+
+async def inherit(tx: Transaction, old_job_id: str, new_job_id: str) -> bool:
+    """Gives each task of a rerun the checkpoint of the task in its position. Says whether there was any."""
+    heir = tasks.alias()
+    saved = await tx.all(
+        select(checkpoints, heir.c.id.label("heir_id"))
+        .select_from(checkpoints.join(tasks).join(heir, heir.c.position == tasks.c.position))
+        .where(tasks.c.job_id == old_job_id, heir.c.job_id == new_job_id)
+        .with_for_update(read=True, of=checkpoints)
+    )
+    for old in saved:
+        copy = {column.name: getattr(old, column.name) for column in checkpoints.c}
+        await tx.run(insert(checkpoints).values(copy | {"task_id": old.heir_id}))
+        files = await holdings.usable(tx, holdings.held_by(scope_of(old.task_id)))
+        await holdings.hold(tx, scope_of(old.heir_id), files.values())
+    return bool(saved)
+
+
+async def forget_old(tx: Transaction) -> None:
+    old = (
+        (checkpoints.c.task_id == tasks.c.id)
+        & (tasks.c.job_id == jobs.c.id)
+        & (jobs.c.ended_at < tx.now - KEPT_FOR)
+    )
+    for row in await tx.all(delete(checkpoints).where(old).returning(checkpoints.c.task_id)):
+        await holdings.release(tx, scope_of(row.task_id))

@@ -1,0 +1,68 @@
+"""Which blobs are still needed. A holder is an image, a job or a checkpoint; a blob with none is deleted."""
+
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, delete, exists, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from rvp.server.infra.schema import among
+from rvp.server.platform import Platform, Record, Transaction
+from rvp.server.storage.tables import blob_holds, blobs
+
+COLLECT_AT_ONCE = 1000
+
+is_held = exists().where(blob_holds.c.key == blobs.c.key)
+
+
+def held_by(holder: str) -> ColumnElement[bool]:
+    return blobs.c.key.in_(select(blob_holds.c.key).where(blob_holds.c.holder == holder))
+
+
+async def usable(
+    tx: Transaction, which: ColumnElement[bool], digests: Collection[str] | None = None
+) -> dict[str, Record]:
+    """By digest. The collector leaves them alone until the transaction ends."""
+    query = select(blobs).where(which, blobs.c.ready).with_for_update(read=True, key_share=True, of=blobs)
+    return {
+        row.digest: row
+        for row in await tx.all(query if digests is None else query.where(among(blobs.c.digest, digests)))
+    }
+
+
+async def hold(tx: Transaction, holder: str, needed: Collection[Record]) -> None:
+    """Makes these blobs, and no others, the holder's."""
+    keys = [blob.key for blob in needed]
+    await tx.run_many(
+        insert(blob_holds).on_conflict_do_nothing(), [{"holder": holder, "key": key} for key in keys]
+    )
+    dropped = await tx.all(
+        delete(blob_holds)
+        .where(blob_holds.c.holder == holder, ~among(blob_holds.c.key, keys))
+        .returning(blob_holds.c.key)
+    )
+    if dropped:
+        await expire(tx, among(blobs.c.key, [row.key for row in dropped]))
+
+
+async def release(tx: Transaction, holder: str) -> None:
+    await hold(tx, holder, [])
+
+
+async def expire(tx: Transaction, which: ColumnElement[bool]) -> None:
+    await tx.run(update(blobs).where(which, blobs.c.expires_at > tx.now, ~is_held).values(expires_at=tx.now))
+
+
+async def collect(platform: Platform) -> None:
+    """The row is made unusable first and deleted last, so a crash in between leaves no file unaccounted for."""
+    async with platform.begin() as tx:
+        due = select(blobs.c.key).where(blobs.c.expires_at <= tx.now, ~is_held).limit(COLLECT_AT_ONCE)
+        locked = among(
+            blobs.c.key, [row.key for row in await tx.all(due.with_for_update(skip_locked=True, of=blobs))]
+        )
+        doomed = await tx.all(
+            update(blobs).where(locked, ~is_held).values(ready=False).returning(blobs.c.key)
+        )
+    for blob in doomed:
+        await platform.blobs.delete(blob.key)
+    async with platform.begin() as tx:
+        await tx.run(delete(blobs).where(among(blobs.c.key, [blob.key for blob in doomed])))

@@ -1,0 +1,86 @@
+"""Taking in a blob: within the account's quota, and only if it has the digest that it was announced with."""
+
+import hashlib
+from collections.abc import AsyncIterable, AsyncIterator
+from datetime import timedelta
+
+from sqlalchemy import delete, func, insert, select, update
+
+from rvp.core.errors import InvalidInputError
+from rvp.core.image_reference import check_digest
+from rvp.core.units import KIB, format_size
+from rvp.server.billing.ledger import lock_balance
+from rvp.server.infra.blobs import new_key
+from rvp.server.infra.schema import total
+from rvp.server.platform import Platform, Transaction
+from rvp.server.refusals import Conflict, OverQuota
+from rvp.server.storage.holdings import is_held
+from rvp.server.storage.tables import blobs
+
+UNUSED_LIFE = timedelta(hours=24)  # For an upload that nothing has come to hold.
+LEAST_COUNTED_BYTES = 4 * KIB  # So that the quota also bounds the number of blobs.
+
+
+async def _reserve(tx: Transaction, account_id: str, scope: str, digest: str, size: int) -> str:
+    await lock_balance(tx, account_id)
+    kept = (blobs.c.account_id == account_id) & ((blobs.c.expires_at > tx.now) | is_held)
+    used = await tx.value(select(total(func.greatest(blobs.c.size, LEAST_COUNTED_BYTES))).where(kept))
+    if used + max(size, LEAST_COUNTED_BYTES) > tx.settings.storage_quota:
+        raise OverQuota(
+            f"{format_size(size)} more would pass the storage quota of {format_size(tx.settings.storage_quota)} "
+            f"({format_size(used)} is used); free some with `rvp image rm`"
+        )
+    key = new_key()
+    await tx.run(
+        insert(blobs).values(
+            key=key,
+            account_id=account_id,
+            scope=scope,
+            digest=digest,
+            size=size,
+            ready=False,
+            expires_at=tx.now + UNUSED_LIFE,
+        )
+    )
+    return key
+
+
+async def _verified(chunks: AsyncIterable[bytes], digest: str, size: int) -> AsyncIterator[bytes]:
+    hasher, received = hashlib.sha256(), 0
+    async for chunk in chunks:
+        received += len(chunk)
+        if received > size:
+            break
+        hasher.update(chunk)
+        yield chunk
+    if received != size or f"sha256:{hasher.hexdigest()}" != digest:
+        raise InvalidInputError(
+            f"the uploaded bytes do not have the digest {digest}; the file is corrupt or changed"
+        )
+
+
+async def receive(
+    platform: Platform,
+    account_id: str,
+    scope: str,
+    digest: str,
+    size: int | None,
+    chunks: AsyncIterable[bytes],
+) -> int:
+    check_digest(digest)
+    if size is None:
+        raise InvalidInputError("an upload needs a Content-Length header")
+    async with platform.begin() as tx:
+        key = await _reserve(tx, account_id, scope, digest, size)
+    try:
+        await platform.blobs.put(key, _verified(chunks, digest, size))
+    except BaseException:
+        async with platform.begin() as tx:
+            await tx.run(delete(blobs).where(blobs.c.key == key))
+        raise
+    async with platform.begin() as tx:
+        wanted = (blobs.c.key == key) & (blobs.c.expires_at > tx.now)
+        if await tx.first(update(blobs).where(wanted).values(ready=True).returning(blobs.c.key)):
+            return size
+    await platform.blobs.delete(key)
+    raise Conflict("the upload was given up before it ended; send it again")
