@@ -11,10 +11,7 @@ NOTICE_MS = to_ms(STOP_NOTICE)
 
 @dataclass(frozen=True)
 class Deadline:
-    """In run time: SIGTERM at `warn_ms`, SIGKILL at `kill_ms`."""
-
-    warn_ms: int
-    kill_ms: int
+    warn_ms: int  # The run time at which SIGTERM is due.
     reason: Reason
 
 
@@ -27,8 +24,13 @@ def deadline(*, timeout_ms: int, funded_ms: int) -> Deadline:
     """The notice falls inside the paid time, and takes at most a tenth of it."""
     warn_ms = funded_ms - min(NOTICE_MS, funded_ms // 10)
     if timeout_ms <= warn_ms:
-        return Deadline(timeout_ms, min(funding_limit_ms(timeout_ms), funded_ms), Reason.TIMED_OUT)
-    return Deadline(warn_ms, funded_ms, Reason.FUNDS_EXHAUSTED)
+        return Deadline(timeout_ms, Reason.TIMED_OUT)
+    return Deadline(warn_ms, Reason.FUNDS_EXHAUSTED)
+
+
+def notice_left_ms(reason: Reason, warned_ms: int, run_ms: int, funded_ms: int) -> int:
+    """How long until SIGKILL. Abuse gets no notice, and none runs past the paid time."""
+    return 0 if reason is Reason.ABUSE else max(min(warned_ms + NOTICE_MS, funded_ms) - run_ms, 0)
 
 
 def reason_out_of_funds(*, next_increment: int, available: int, budget_left: int | None) -> Reason:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -43,3 +44,26 @@ async def first_of(*work: Awaitable[object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+async def alongside(main: Awaitable[object], *others: Awaitable[object]) -> None:
+    """Runs the others for as long as `main` runs. They may end sooner; an error in any ends them all."""
+
+    async def then_idle(other: Awaitable[object]) -> None:
+        await other
+        await asyncio.Future()
+
+    await first_of(main, *map(then_idle, others))
+
+
+def stop_signal() -> asyncio.Event:
+    """Set by Ctrl-C, SIGTERM or a closed terminal, none of which then ends the process by itself."""
+    stop = asyncio.Event()
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]

@@ -26,6 +26,7 @@ MAX_CACHE_KEYS = 256
 
 Id = Annotated[str, Meta(pattern=r"\A[a-z0-9_]{1,40}\Z")]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+AbuseKind = Literal["mining", "port_scan", "malware"]
 
 
 class Close(IntEnum):
@@ -53,6 +54,7 @@ class Hello(Struct, tag="hello"):
 
 class Welcome(Struct, tag="welcome"):
     address: str  # The one that the platform sees the machine from.
+    speed_token: str  # Opens the download with which the agent measures its line.
 
 
 class AttemptStatus(Struct, omit_defaults=True):
@@ -63,7 +65,7 @@ class AttemptStatus(Struct, omit_defaults=True):
     exit_code: Annotated[int, Meta(ge=0, le=255)] | None = None
     detail: Sentence | None = None
     transient: bool = False
-    abuse: Literal["mining", "port_scan", "malware"] | None = None
+    abuse: AbuseKind | None = None
 
 
 class Telemetry(Struct):

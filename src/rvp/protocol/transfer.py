@@ -8,13 +8,15 @@ from rvp.core.hardware import Count, Label
 from rvp.core.kinds import Stream
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+SPEED_TEST_BYTES = 16 * 1024 * 1024
 MAX_LOG_BATCH_BYTES = 1024 * 1024
 MAX_DESTINATIONS = 4096  # For one attempt.
+MAX_AGE_S = 10**8
 MAX_CHECKPOINT_ENTRIES = 10_000
 MAX_CHECKPOINT_DEPTH = 32
 
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
-Age = Annotated[float, Meta(ge=0, le=10**8)]  # Seconds ago, since a PC's date cannot be trusted.
+Age = Annotated[float, Meta(ge=0, le=MAX_AGE_S)]  # Seconds ago, since a PC's date cannot be trusted.
 
 
 class Enrol(Struct):

@@ -51,6 +51,10 @@ class Sandbox:
         self._ending.add_done_callback(lambda _: self._wake())
 
     @property
+    def running(self) -> bool:
+        return self._alive and monitor.ended_ns(self._place) is None
+
+    @property
     def outputs(self) -> Path:
         """The job's /outputs, until destroy or a reboot. The folder is real; all within it is hostile."""
         return self._place.rootfs / "outputs"

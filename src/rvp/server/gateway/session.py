@@ -31,6 +31,11 @@ REPORT_GAP_S = 0.002  # Bounds the time that one agent can take of the gateway.
 REVOKED = "this machine was removed from the platform"
 
 
+def _for_placement(seen: Sighting) -> object:
+    """What the scheduler should learn of at once, rather than with the next telemetry."""
+    return seen.cached, seen.leaving, seen.telemetry and seen.telemetry.download_bps
+
+
 class Session:
     """One task listens and keeps the latest report; another acts on it. So the database never delays a heartbeat."""
 
@@ -63,7 +68,8 @@ class Session:
                         tx, greeting.hello, self._seen.link_id, self._address, greeting.latency_ms
                     ):
                         raise LinkClosed(Close.REVOKED, REVOKED)
-                await self._socket.send_bytes(link.encode(link.Welcome(self._address)))
+                welcome = link.Welcome(self._address, self._platform.keys.speed_token(self._machine_id))
+                await self._socket.send_bytes(link.encode(welcome))
                 await first_of(self._listen(), self._serve(mailbox))
             finally:
                 self._pending.departures[self._seen.link_id] = self._seen
@@ -121,14 +127,11 @@ class Session:
 
     def _record_sighting(self) -> None:
         seen, before = self._seen, self._recorded
-        if (
-            not before
-            or seen.at - before.at >= TELEMETRY_EVERY
-            or (seen.cached, seen.leaving) != (before.cached, before.leaving)
-        ):
-            self._pending.sightings[seen.link_id] = self._recorded = seen
-            if seen.leaving:
-                self._pending.urgent.set()
+        if before and seen.at - before.at < TELEMETRY_EVERY and _for_placement(seen) == _for_placement(before):
+            return
+        self._pending.sightings[seen.link_id] = self._recorded = seen
+        if seen.leaving:
+            self._pending.urgent.set()
 
     async def _take(self, report: Report, at: datetime) -> None:
         """Only this machine's live attempts are looked at; what else it reports, it was already told to drop."""

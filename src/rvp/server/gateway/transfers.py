@@ -34,15 +34,19 @@ def packed(reply: object) -> web.Response:
     return web.Response(body=encode(reply), content_type="application/msgpack")
 
 
+def require_token(request: web.Request, token: str) -> None:
+    offered = request.headers.get("Authorization", "").encode(errors="replace")
+    if not hmac.compare_digest(offered, f"Bearer {token}".encode()):
+        raise Unauthenticated("that token does not open this route")
+
+
 async def _body(request: web.Request, kind: type[T]) -> T:
     return decode(await request.read(), type=kind)
 
 
 async def _attempt(request: web.Request, *, late: timedelta | None = None) -> tuple[Platform, Record]:
     platform, attempt_id = request.app[PLATFORM], request.match_info["id"]
-    offered = request.headers.get("Authorization", "").encode(errors="replace")
-    if not hmac.compare_digest(offered, f"Bearer {platform.keys.attempt_token(attempt_id)}".encode()):
-        raise Unauthenticated("that is not this attempt's token")
+    require_token(request, platform.keys.attempt_token(attempt_id))
     async with platform.begin() as tx:
         query = select(attempts).join_from(attempts, machines).where(machines.c.revoked_at.is_(None))
         attempt = await tx.first(query.where(attempts.c.id == attempt_id))

@@ -42,5 +42,8 @@ class Keys:
     def signer(self) -> Ed25519PrivateKey:
         return Ed25519PrivateKey.from_private_bytes(self.derive("assignments"))
 
+    def speed_token(self, machine_id: str) -> str:
+        return self.derive("speed", machine_id.encode()).hex()
+
     def attempt_token(self, attempt_id: str) -> str:
         return self.derive("attempt", attempt_id.encode()).hex()

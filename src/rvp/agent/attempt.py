@@ -1,0 +1,207 @@
+"""One attempt on this machine: fetch its image, run it within its time and money, and hand in its results."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from rvp.agent import history
+from rvp.agent.gateway import NETWORK_ERRORS, AttemptRoutes, Gateway, RefusedError
+from rvp.agent.images import BlockedImageError, Images
+from rvp.agent.journal import Entry, Journal, Stop
+from rvp.agent.shipping import DestinationReporter, ship_log
+from rvp.agent.translation import failure_status, sandbox_spec
+from rvp.core.deadlines import deadline, notice_left_ms
+from rvp.core.errors import RvpError
+from rvp.core.hardware import printable
+from rvp.core.leases import Phase
+from rvp.core.lifecycle import Reason, reason_for_exit
+from rvp.core.policy import Policy
+from rvp.host.waiting import alongside, first_of, woken
+from rvp.protocol.link import AbuseKind, AttemptStatus, Order
+from rvp.sandbox.host import SandboxHost
+from rvp.sandbox.network import JobNetwork
+from rvp.sandbox.record import boot_id
+from rvp.sandbox.sandbox import Sandbox
+
+log = logging.getLogger(__name__)
+
+LAST_WORD_S = 5  # For reporting the destinations of an attempt that the platform has given up.
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What all of an agent's attempts share."""
+
+    folder: Path
+    gateway: Gateway
+    host: SandboxHost
+    images: Images
+    journal: Journal
+    news: asyncio.Event
+    admit: Callable[[Entry], Awaitable[Policy]]  # Waits until it may start, or raises.
+
+
+class Attempt:
+    def __init__(self, shop: Workshop, entry: Entry, sandbox: Sandbox | None = None) -> None:
+        self.id = entry.assignment.id
+        self.entry = entry
+        self.sandbox = sandbox
+        self._shop = shop
+        self._routes = AttemptRoutes(shop.gateway, self.id, entry.assignment.token)
+        self._reporter: DestinationReporter | None = None
+        self._changed = asyncio.Event()  # Its funds or its stop.
+        self._released = asyncio.Event()
+
+    def status(self) -> AttemptStatus:
+        if self.entry.result:
+            return self.entry.result
+        if self.sandbox:
+            return AttemptStatus(self.id, Phase.RUNNING, self.sandbox.run_ms())
+        return AttemptStatus(self.id, Phase.PREPARING)
+
+    def follow(self, order: Order) -> None:
+        if order.stop:
+            self.stop(order.stop)
+        if order.funded_ms != self.entry.funded_ms:
+            self.entry.funded_ms = order.funded_ms
+            self._changed.set()
+
+    def stop(self, reason: Reason, detail: str | None = None, abuse: AbuseKind | None = None) -> None:
+        """The first reason stands, except that abuse ends any notice. A job that has ended keeps its result."""
+        earlier = self.entry.stop
+        if earlier and (reason is not Reason.ABUSE or earlier.reason is Reason.ABUSE):
+            return
+        if not self.sandbox or self.sandbox.running or abuse:
+            self.entry.stop = Stop(reason, self.sandbox.run_ms() if self.sandbox else 0, detail, abuse)
+            self._changed.set()
+
+    def release(self) -> None:
+        """The platform has its result, or no longer wants one: kill it if it runs, and forget it."""
+        self._released.set()
+
+    async def run(self) -> None:
+        """Cancelling this leaves the job running, for the next agent process."""
+        if not self.entry.result:
+            await first_of(self._reach_result(), self._released.wait())
+        await self._clear_away()
+        await self._released.wait()
+        await self._shop.journal.remove(self.entry)
+
+    async def _reach_result(self) -> None:
+        try:
+            await self._shop.journal.save(self.entry)
+            if not self.sandbox:
+                await first_of(self._start(), self._stop_other_than(None))
+            result = await self._supervise(self.sandbox) if self.sandbox else self._stopped_unstarted()
+        except Exception as error:
+            if not isinstance(error, RvpError):
+                log.exception("attempt %s failed", self.id)
+            result = failure_status(self.id, error, self.sandbox.run_ms() if self.sandbox else 0)
+            if self.sandbox:
+                await self.sandbox.stop(0)
+        self.entry.result = result
+        await self._shop.journal.save(self.entry)
+        self._shop.news.set()
+        log.info("attempt %s ended: %s", self.id, result.reason)
+
+    async def _stop_other_than(self, known: Stop | None) -> None:
+        while self.entry.stop is known:
+            await woken(self._changed, None)
+
+    def _stopped_unstarted(self) -> AttemptStatus:
+        assert self.entry.stop
+        return AttemptStatus(
+            self.id, Phase.ENDED, reason=self.entry.stop.reason, detail=self.entry.stop.detail
+        )
+
+    async def _start(self) -> None:
+        assignment = self.entry.assignment
+        await self._shop.admit(self.entry)
+        try:
+            image = await self._shop.images.fetch(assignment, self._routes)
+        except BlockedImageError as error:
+            self.stop(Reason.ABUSE, printable(str(error), 1000))
+            return
+        self.entry.image_digest, self.entry.boot_id = image.digest, boot_id()
+        policy = await self._shop.admit(self.entry)
+        self.sandbox = await self._shop.host.start(sandbox_spec(assignment, image, policy))
+        self.entry.started = True
+        self._shop.news.set()
+        log.info("attempt %s of %s started under %s", self.id, assignment.job_id, assignment.isolation)
+
+    async def _supervise(self, sandbox: Sandbox) -> AttemptStatus:
+        if self.entry.boot_id != boot_id():
+            # Whatever code it left, it may only have obeyed the shutdown. Its last words still go.
+            await self._hand_in(ship_log(sandbox, self._routes))
+            return AttemptStatus(self.id, Phase.ENDED, reason=Reason.HOST_LOST, detail="the PC was restarted")
+        watches = [self._enforce(sandbox)]
+        if sandbox.network:
+            self._reporter = DestinationReporter(sandbox.network, self._routes)
+            watches += [self._reporter.keep_sending(), self._watch_for_abuse(sandbox.network)]
+        await alongside(self._see_out(sandbox), *watches)
+        exit_, stop = await sandbox.wait(), self.entry.stop
+        return AttemptStatus(
+            self.id,
+            Phase.ENDED,
+            exit_.run_ms,
+            reason=reason_for_exit(
+                exit_.code, out_of_memory=exit_.out_of_memory, stopped_for=stop.reason if stop else None
+            ),
+            exit_code=exit_.code,
+            detail=stop.detail if stop else None,
+            abuse=stop.abuse if stop else None,
+        )
+
+    async def _see_out(self, sandbox: Sandbox) -> None:
+        """All that the job leaves is with the platform before its end is reported."""
+        await self._hand_in(ship_log(sandbox, self._routes))
+        await sandbox.wait()
+        if self._reporter:
+            await self._hand_in(self._shop.gateway.persist(self._reporter.send_once))
+
+    async def _hand_in(self, sending: Awaitable[None]) -> None:
+        try:
+            await sending
+        except RefusedError as error:
+            log.warning("the platform refused a part of attempt %s: %s", self.id, error)
+
+    async def _enforce(self, sandbox: Sandbox) -> None:
+        """Stops the job when its time or money runs out, or when told. It needs no link for that."""
+        entry = self.entry
+        while sandbox.running:
+            await self._shop.journal.save(entry)
+            if stop := entry.stop:
+                left_ms = notice_left_ms(stop.reason, stop.at_ms, sandbox.run_ms(), entry.funded_ms)
+                await first_of(sandbox.stop(left_ms / 1000), self._stop_other_than(stop))
+                continue
+            due = deadline(timeout_ms=entry.assignment.timeout_ms, funded_ms=entry.funded_ms)
+            if sandbox.run_ms() >= due.warn_ms:
+                self.stop(due.reason)
+            else:
+                await woken(self._changed, (due.warn_ms - sandbox.run_ms() + 1) / 1000)
+
+    async def _watch_for_abuse(self, network: JobNetwork) -> None:
+        abuse = await network.wait_abuse()
+        self.stop(Reason.ABUSE, printable(abuse.detail, 1000), abuse.kind)
+
+    async def _clear_away(self) -> None:
+        result, sandbox, destinations = self.entry.result, self.sandbox, []
+        if sandbox:
+            await sandbox.stop(0)
+            if self._reporter and not result:
+                with suppress(RvpError, *NETWORK_ERRORS):
+                    await asyncio.wait_for(self._reporter.send_once(), LAST_WORD_S)
+            with suppress(RvpError):
+                destinations = await sandbox.network.destinations() if sandbox.network else []
+        if sandbox or not self.entry.started:
+            run_ms = sandbox.run_ms() if sandbox else 0
+            history.record(
+                self._shop.folder, history.visit_of(self.entry, run_ms, destinations, datetime.now(UTC))
+            )
+        if sandbox:
+            await sandbox.destroy()
+        self._shop.images.store.release(self.id)

@@ -1,0 +1,131 @@
+"""The agent's one WebSocket: it dials out, proves its key, and keeps reporting until told it is unwanted."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Protocol, TypeVar
+
+import aiohttp
+import msgspec
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from rvp.agent.gateway import NETWORK_ERRORS, Gateway, RefusedError, delays_s
+from rvp.agent.state import State
+from rvp.core.errors import RvpError
+from rvp.core.hardware import Hardware, printable
+from rvp.core.leases import BUSY_HEARTBEAT, IDLE_HEARTBEAT
+from rvp.host.waiting import alongside, first_of, woken
+from rvp.protocol import link
+from rvp.protocol.enrolment import fingerprint_of
+from rvp.protocol.link import Close, Desired, Report
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_TIMEOUT_S = 20
+STEADY_S = 10  # A link that lasted this long starts the back-off afresh.
+PING_EVERY_S = 60
+MEASURE_EVERY_S = 24 * 3600
+MEASURE_FOR_S = 2
+MAX_MESSAGE_BYTES = 128 * 1024 * 1024  # Every attempt that a machine can hold, with the longest command.
+
+T = TypeVar("T")
+Socket = aiohttp.ClientWebSocketResponse[bool]
+
+
+class UnwantedError(RvpError):
+    """The platform will never take this machine back."""
+
+
+class Machine(Protocol):
+    """What the link speaks for."""
+
+    news: asyncio.Event  # Set when a report should not wait for the next heartbeat.
+    hardware_changed: asyncio.Event
+
+    async def hardware(self) -> Hardware: ...
+    def report(self) -> Report: ...
+    def welcomed(self, address: str) -> None: ...
+    def obey(self, desired: Desired) -> None: ...
+
+
+async def _receive(socket: Socket, kind: type[T]) -> T:
+    message = await socket.receive()
+    if message.type is aiohttp.WSMsgType.BINARY:
+        return link.decode(message.data, type=kind)
+    said = printable(message.extra or "", 200)
+    if message.type is aiohttp.WSMsgType.CLOSE and message.data in (Close.REVOKED, Close.UNKNOWN_MACHINE):
+        raise UnwantedError(f"{said}; to come back, use `rvp machine add` and `rvp agent join --replace`")
+    raise ConnectionError(said or "the connection ended")
+
+
+async def _listen(socket: Socket, machine: Machine) -> None:
+    while True:
+        machine.obey(await _receive(socket, Desired))
+
+
+async def _beat(socket: Socket, machine: Machine) -> None:
+    told_cached = None
+    while True:
+        report = machine.report()
+        report.cached, told_cached = (None if report.cached == told_cached else report.cached), report.cached
+        await socket.send_bytes(link.encode(report))
+        await woken(machine.news, (BUSY_HEARTBEAT if report.attempts else IDLE_HEARTBEAT).total_seconds())
+
+
+async def _measure_line(gateway: Gateway, state: State, token: str, machine: Machine) -> None:
+    """Seldom, so that a fleet that reconnects together does not also download together."""
+    if state.download_bps and abs(time.time() - state.measured_at) < MEASURE_EVERY_S:
+        return
+    with suppress(RefusedError, *NETWORK_ERRORS):
+        async with gateway.request("GET", f"/machines/{state.machine_id}/speed", token) as response:
+            began, received = time.monotonic(), 0
+            while time.monotonic() - began < MEASURE_FOR_S and (chunk := await response.content.readany()):
+                received += len(chunk)
+        state.download_bps = round(8 * received / max(time.monotonic() - began, 0.001))
+        state.measured_at = time.time()
+        machine.news.set()
+
+
+async def _one_link(gateway: Gateway, state: State, key: Ed25519PrivateKey, machine: Machine) -> None:
+    hardware = await machine.hardware()
+    machine.hardware_changed.clear()
+    fingerprint = fingerprint_of(x509.load_pem_x509_certificate(state.authority_pem.encode()))
+    async with (
+        asyncio.timeout(HANDSHAKE_TIMEOUT_S) as handshake,
+        gateway.session.ws_connect(
+            gateway.url + "/link",
+            heartbeat=PING_EVERY_S,
+            max_msg_size=MAX_MESSAGE_BYTES,
+            timeout=aiohttp.ClientWSTimeout(ws_close=1),
+        ) as socket,
+    ):
+        challenge = await _receive(socket, link.Challenge)
+        signature = key.sign(link.proof(fingerprint, challenge.nonce, state.machine_id))
+        hello = link.Hello(link.VERSION, state.machine_id, signature, version("rvp-platform"), hardware)
+        await socket.send_bytes(link.encode(hello))
+        welcome = await _receive(socket, link.Welcome)
+        machine.welcomed(welcome.address)
+        handshake.reschedule(None)
+        log.info("connected to %s as %s", state.gateway_url, state.machine_id)
+        gateway.is_back()
+        talk = first_of(_listen(socket, machine), _beat(socket, machine), machine.hardware_changed.wait())
+        await alongside(talk, _measure_line(gateway, state, welcome.speed_token, machine))
+
+
+async def stay_linked(gateway: Gateway, state: State, key: Ed25519PrivateKey, machine: Machine) -> None:
+    pauses, last_complaint = delays_s(), ""
+    while True:
+        began = time.monotonic()
+        try:
+            await _one_link(gateway, state, key, machine)
+        except (*NETWORK_ERRORS, msgspec.DecodeError) as error:
+            complaint = str(error) or "it timed out"
+            if complaint != last_complaint or time.monotonic() - began > STEADY_S:
+                log.warning("no link to %s (%s); trying again", state.gateway_url, complaint)
+            last_complaint = complaint
+        if time.monotonic() - began > STEADY_S:
+            pauses = delays_s()
+        await asyncio.sleep(next(pauses))

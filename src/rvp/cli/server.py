@@ -1,0 +1,89 @@
+"""`rvp server`: the platform itself."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+
+from rvp.cli.notices import notice
+from rvp.cli.render import AsJson, show_one
+from rvp.host.logs import start_logging
+from rvp.host.waiting import stop_signal
+from rvp.protocol.api import Reply
+from rvp.protocol.requests import MAX_PASSWORD_CHARS
+from rvp.server.service import serve
+from rvp.server.settings import Settings, load_settings
+from rvp.server.startup import create_admin, open_platform
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+
+DataDir = Annotated[
+    Path | None, typer.Option("--data-dir", help="Where it keeps its keys, database and blobs.")
+]
+Config = Annotated[Path | None, typer.Option("--config", envvar="RVP_CONFIG", help="Settings, as TOML.")]
+
+
+class FirstAdmin(Reply):
+    email: str
+    password: str | None  # Only when it was made up here.
+    token: str
+
+
+async def _serve(settings: Settings) -> None:
+    stop = stop_signal()
+    async with serve(settings) as running:
+        notice(f"RVP is at {running.url}; agents connect to port {running.platform.settings.gateway_port}.")
+        if running.ca_file:
+            notice(f"Clients trust it with: rvp login --url {running.url} --ca-file {running.ca_file}")
+        await stop.wait()
+
+
+@app.callback(invoke_without_command=True)
+def server(
+    context: typer.Context,
+    data_dir: DataDir = None,
+    config: Config = None,
+    host: Annotated[str | None, typer.Option(help="The address to listen on. Default: 127.0.0.1.")] = None,
+    public_host: Annotated[str | None, typer.Option(help="The name that users and agents dial.")] = None,
+    port: Annotated[int | None, typer.Option(help="For users. Default: 8443.")] = None,
+    gateway_port: Annotated[int | None, typer.Option(help="For agents. Default: 8444.")] = None,
+) -> None:
+    """Run the platform. Flags win over RVP_* variables, and those over the settings file."""
+    context.obj = (data_dir, config)
+    if context.invoked_subcommand is None:
+        flags = {"host": host, "public_host": public_host, "port": port, "gateway_port": gateway_port}
+        start_logging()
+        uvloop.run(_serve(load_settings(config, os.environ, data_dir=data_dir, **flags)))
+
+
+async def _init(settings: Settings, email: str, password: str) -> str:
+    async with open_platform(settings, beside_server=True) as platform:
+        return (await create_admin(platform, email, password)).token
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    admin: Annotated[str, typer.Option(metavar="EMAIL", help="Who the admin is.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+    password_stdin: Annotated[
+        bool, typer.Option("--password-stdin", help="Read the password from input.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Set up the platform and make an admin. Without a terminal or --password-stdin, it makes a password."""
+    settings = load_settings(config or context.obj[1], os.environ, data_dir=data_dir or context.obj[0])
+    made_up = None
+    if password_stdin:
+        password = sys.stdin.readline(MAX_PASSWORD_CHARS).rstrip("\r\n")
+    elif sys.stdin.isatty():
+        password = typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
+    else:
+        password = made_up = secrets.token_urlsafe(15)
+    token = uvloop.run(_init(settings, admin, password))
+    show_one(FirstAdmin(email=admin, password=made_up, token=token), as_json)
