@@ -71,7 +71,7 @@ class Attempt:
             self._changed.set()
 
     def stop(self, reason: Reason, detail: str | None = None, abuse: AbuseKind | None = None) -> None:
-        """The first reason stands, except that abuse ends any notice. A job that has ended keeps its result."""
+        """The first reason stands, but abuse ends any notice. A job that has ended keeps its result."""
         earlier = self.entry.stop
         if earlier and (reason is not Reason.ABUSE or earlier.reason is Reason.ABUSE):
             return

@@ -25,7 +25,7 @@ async def check_up(folder: Path) -> Checkup:
     joined = (folder / STATE_FILE).exists()
     policy = load_state(folder).policy if joined else Policy()
     with tempfile.TemporaryDirectory(prefix="rvp-doctor-", dir=folder if joined else "/var/tmp") as scratch:
-        host = SandboxHost(Path(scratch) / "sandboxes")
+        host = SandboxHost(Path(scratch) / "sandbox")
         try:
             findings = await examine(host, tuple(Isolation))
             hardware = await describe(host, findings, disk_bytes=None)

@@ -8,7 +8,6 @@ from rvp.protocol.transfer import ImageCheck, ImageVerdict
 from rvp.sandbox.images import Image, ImageStore, PlatformSource, RegistrySource, ScanRules
 
 
-
 class BlockedImageError(RvpError):
     pass
 

@@ -54,7 +54,7 @@ class Machine:
         self._leaving = False
 
     async def recover(self) -> None:
-        """Takes up what an earlier process left. An attempt whose sandbox is gone is reported by its absence."""
+        """Takes up what an earlier process left. An attempt whose sandbox is gone is no longer reported."""
         shop = self._shop
         if self._state.public_address:
             shop.host.uplink.forbid([ip_address(self._state.public_address)])

@@ -34,7 +34,7 @@ class Options:
 
 
 def sandbox_host(folder: Path) -> SandboxHost:
-    return SandboxHost(folder / "sandboxes")
+    return SandboxHost(folder / "sandbox")
 
 
 async def _until_told_to_stop(machine: Machine, host: SandboxHost, signals: asyncio.Queue[int]) -> None:

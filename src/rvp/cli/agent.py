@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from rvp.cli.notices import notice
+from rvp.cli.notices import notice, printable
 from rvp.cli.statuses import FAILED
 from rvp.core.errors import RvpError
 from rvp.core.kinds import Isolation, Network
@@ -148,15 +148,13 @@ def history(
 
     visits = list(islice(read(folder), limit))
     if as_json:
-        return _print_json(visits)
+        _print_json(visits)
+        return
     for visit in visits:
-        print(
-            f"{visit.accepted_at:%Y-%m-%d %H:%M:%S}Z  {visit.job_id}  {visit.run_seconds:g}s  {visit.reason}  {visit.image}"
-        )
+        when, ran = f"{visit.accepted_at:%Y-%m-%d %H:%M:%S}Z", f"{visit.run_seconds:.1f}s"
+        print(when, visit.job_id, ran, visit.reason, printable(visit.image), sep="  ")
         for place in visit.destinations:
-            print(
-                f"    {place.protocol} {place.address}:{place.port} x{place.connections}{' (blocked)' * place.blocked}"
-            )
+            fate = "blocked" if place.blocked else f"{place.connections} connection(s)"
+            print(f"    {place.protocol} {place.address}:{place.port}  {fate}")
     if not visits:
         notice("No job has run here yet.")
-    return None
