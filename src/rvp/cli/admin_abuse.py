@@ -30,7 +30,7 @@ def list_blocks(as_json: AsJson = False) -> None:
 
 @blocklist.command("add")
 def add_block(
-    kind: Annotated[Literal["digest", "registry"], typer.Argument(show_default=False)],
+    kind: Annotated[Literal["digest", "registry"], typer.Argument(metavar="KIND")],
     value: Annotated[str, typer.Argument(metavar="VALUE", help="sha256:..., or HOST[:PORT].")],
     note: Annotated[str, typer.Option(metavar="TEXT", help="Why.")] = "",
     as_json: AsJson = False,

@@ -1,10 +1,13 @@
 """Stays with a job as `docker run` stays with a container: its output, its exit status, and Ctrl-C."""
 
 import os
+import signal
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -25,6 +28,12 @@ Detach = Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Do not say where the job runs or why it waits.")]
 
 _SIGNAL_CHECK_S = 0.25  # Windows delivers Ctrl-C only between waits.
+# The keys of `waiting` that are not about any one machine.
+_WHOLE_CAUSES = {
+    "no_machines": "no machine is online",
+    "quota": "your running jobs use up your quota",
+    "funds": "your available balance is too low to start it",
+}
 
 
 def exit_status(job: Job) -> int:
@@ -50,6 +59,8 @@ def ending(job: Job) -> str:
 
 
 def why_waiting(waiting: dict[str, int]) -> str:
+    if cause := next((text for key, text in _WHOLE_CAUSES.items() if key in waiting), None):
+        return cause
     counts = ", ".join(f"{need} ({count})" for need, count in waiting.items())
     return f"machines ruled out by {counts}" if counts else "no machine is available"
 
@@ -114,14 +125,26 @@ class _Watcher:
 def start_and_attach(start: Callable[[], Handle], *, detach: bool, as_json: bool, quiet: bool) -> NoReturn:
     """Threads do the work, so that Ctrl-C can tear neither a submission nor a chunk of output in half."""
     watcher = _Watcher(as_json=as_json, quiet=quiet)
-    with ThreadPoolExecutor(2) as threads:
+    wakes: SimpleQueue[bool] = SimpleQueue()  # True for Ctrl-C. A signal handler may put into this kind.
+    with _first_ctrl_c(lambda: wakes.put(True)), ThreadPoolExecutor(2) as threads:
         started = threads.submit(start)
         followed = started if detach else threads.submit(lambda: watcher.follow(started.result()))
+        followed.add_done_callback(lambda _: wakes.put(False))
         try:
-            _await(followed)
+            if _next(wakes):
+                watcher.say("rvp: cancelling; Ctrl-C again leaves at once.")
+                if started.exception() is None:
+                    started.result().cancel()
+                    if detach:
+                        started.result().wait()
+                detach = False
+                while not followed.done():
+                    _next(wakes)
         except KeyboardInterrupt:
-            _cancel(started, followed, watcher)
-            detach = False
+            _leave(started, INTERRUPTED)
+        except RvpError as error:
+            notice(f"error: {error}")
+            _leave(started, PLATFORM_FAILED)
     job = started.result()
     if as_json:
         print_json(job.info)
@@ -129,8 +152,8 @@ def start_and_attach(start: Callable[[], Handle], *, detach: bool, as_json: bool
         print(cell(job.id))
     if detach:
         raise typer.Exit
-    if isinstance(error := followed.exception(), RvpError | OSError):
-        raise RvpError(f"{_cause(error)}\n{_left_running(job)}")
+    if isinstance(failure := followed.exception(), RvpError | OSError):
+        raise RvpError(f"{_cause(failure)}\n{_left_running(job)}")
     followed.result()
     status = exit_status(job.info)
     if status and not (quiet and job.info.reason == Reason.EXITED):
@@ -138,31 +161,32 @@ def start_and_attach(start: Callable[[], Handle], *, detach: bool, as_json: bool
     raise typer.Exit(status)
 
 
-def _cancel(started: Future[Handle], followed: Future[Any], watcher: _Watcher) -> None:
+@contextmanager
+def _first_ctrl_c(callback: Callable[[], None]) -> Iterator[None]:
+    """The first Ctrl-C calls back; only a second raises `KeyboardInterrupt`."""
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        callback()
+
+    previous = signal.signal(signal.SIGINT, handle)
     try:
-        watcher.say("rvp: cancelling; Ctrl-C again leaves at once.")
-        _await(started)
-        if started.exception():
-            return
-        started.result().cancel()
-        if followed is started:
-            started.result().wait()
-        _await(followed)
-        return
-    except KeyboardInterrupt:
-        status = INTERRUPTED
-    except RvpError as error:
-        notice(f"error: {error}")
-        status = PLATFORM_FAILED
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _next(wakes: SimpleQueue[bool]) -> bool:
+    while True:
+        with suppress(Empty):
+            return wakes.get(timeout=_SIGNAL_CHECK_S)
+
+
+def _leave(started: Future[Handle], status: int) -> NoReturn:
     known = started.done() and not started.exception()
     check = f"job show {started.result().id}" if known else "job ls"
     notice(f"rvp: the job may not have stopped yet: see `rvp {check}`.")
     os._exit(status)  # A thread is blocked on the network, and any other way out would wait for it.
-
-
-def _await(future: Future[Any]) -> None:
-    while not future.done():
-        wait([future], _SIGNAL_CHECK_S)
 
 
 def _cause(error: RvpError | OSError) -> str:

@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from rvp.cli.notices import notice, printable
 from rvp.core.money import format_amount
+from rvp.core.units import format_size
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -79,6 +80,8 @@ def _flattened(fields: Mapping[str, object], prefix: str = "") -> list[tuple[str
     for name, value in fields.items():
         if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
             value = {str(index): item for index, item in enumerate(value)}
+        if isinstance(value, int) and name.endswith("_bytes"):
+            name, value = name.removesuffix("_bytes"), format_size(value)
         if isinstance(value, Mapping):
             rows += _flattened(value, f"{prefix}{name}.")
         elif value is not None:
