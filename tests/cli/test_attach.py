@@ -1,15 +1,14 @@
 import signal
 import subprocess
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import pytest
 
 from tests.cli.conftest import Rvp
 from tests.sdk.scripted import Scripted, end, event, events, job, output, reply
+from tests.support.platform import RVP, until
 
 
 def attempt(number: int, reason: str | None = None) -> dict[str, object]:
@@ -28,17 +27,9 @@ def attempt(number: int, reason: str | None = None) -> dict[str, object]:
     }
 
 
-def until(condition: Callable[[], object]) -> None:
-    while not condition():
-        time.sleep(0.01)
-
-
 @contextmanager
 def running(*arguments: str) -> Iterator[subprocess.Popen[bytes]]:
-    """With Ctrl-C enabled, as at a terminal: a shell's background jobs inherit it ignored."""
-    program = "import signal, rvp.cli.main as cli; signal.signal(2, signal.default_int_handler); cli.main()"
-    command = [sys.executable, "-c", program, *arguments]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen([*RVP, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
             yield process
         finally:
@@ -74,6 +65,7 @@ def test_run_and_wait_exit_alike(
 def test_notices_tell_once_why_a_job_waits_where_it_runs_and_that_it_moved(rvp: Rvp, scripted: Scripted):
     lost = attempt(1, "host_lost")
     log = events(
+        event("state", job("queued", waiting={"no_machines": 1})),
         event("state", job("queued", waiting={"memory": 2})),
         event("state", job("queued", waiting={"memory": 3})),
         *[event("state", job(attempts=[attempt(1)]))] * 2,
@@ -83,6 +75,7 @@ def test_notices_tell_once_why_a_job_waits_where_it_runs_and_that_it_moved(rvp: 
     )
     scripted.will(reply(job()), log, reply(job()), log)
     assert rvp("run", "a").err.splitlines() == [
+        "rvp: job job_1 is waiting; no machine is online.",
         "rvp: job job_1 is waiting; machines ruled out by memory (2).",
         "rvp: job job_1 runs on machine m1 (gvisor) at 0.25 USD an hour.",
         "50%",

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +47,22 @@ def test_help_lists_the_commands_without_importing_them():
 def test_each_command_has_help(rvp: Rvp, command: str):
     result = rvp(command, "--help")
     assert (result.status, result.out.split()[:3]) == (0, ["Usage:", "rvp", command])
+
+
+def test_the_agent_loads_none_of_the_clients_libraries(tmp_path: Path):
+    result = python(
+        "atexit.register(lambda: print(*sys.modules))", "agent", "run", "--data-dir", str(tmp_path)
+    )
+    assert "no machine has joined" in result.stderr
+    assert "rvp.agent.service" in result.stdout.split()
+    assert not {"pydantic", "httpx", "rich"} & set(result.stdout.split())
+
+
+def test_a_renter_needs_neither_the_server_extra_nor_unix_modules():
+    hide = "sys.modules.update(dict.fromkeys('uvloop fastapi numpy sqlalchemy fcntl pwd grp yara_x'.split()))"
+    assert python(hide, "run", "--dry-run", "a").returncode == 0
+    assert python(hide, "admin", "--help").returncode == 0
+    assert "pip install 'rvp-platform[server]'" in python(hide, "server").stderr
 
 
 @pytest.mark.parametrize(
