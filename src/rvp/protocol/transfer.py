@@ -78,8 +78,8 @@ class CheckpointEntry(Struct, frozen=True, omit_defaults=True):
     path: Annotated[bytes, Meta(min_length=1, max_length=4096)]  # Relative to /checkpoint.
     kind: Literal["file", "folder", "symlink"]
     mode: Annotated[int, Meta(ge=0, le=0o7777)]
-    uid: Annotated[int, Meta(ge=0, le=65535)]  # As the job sees them.
-    gid: Annotated[int, Meta(ge=0, le=65535)]
+    uid: Annotated[int, Meta(ge=0, lt=2**32)]  # As the job sees them.
+    gid: Annotated[int, Meta(ge=0, lt=2**32)]
     mtime_ns: Annotated[int, Meta(ge=0, le=2**63 - 1)]
     size_bytes: Count = 0
     digest: Digest | None = None

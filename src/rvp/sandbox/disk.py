@@ -64,6 +64,9 @@ def mount_root(place: Place, image: Path, ids: IdMap) -> None:
     (disk / "work").mkdir()
     layers = f"lowerdir={lower},upperdir={disk}/upper,workdir={disk}/work"
     kernel.mount("overlay", place.rootfs, "overlay", flags, f"{layers},index=off,metacopy=off,volatile")
+    # Not through the overlay, which hides from the agent that a file is mapped for writing.
+    _make_folder(disk / "checkpoint", ids.first_host_id, 0o1777)
+    kernel.mount(str(disk / "checkpoint"), place.checkpoint, "none", kernel.MS_BIND, "")
     # The overlay holds its layers by itself.
     kernel.unmount(lower)
     kernel.unmount(disk)
@@ -90,10 +93,13 @@ def _make_upper(upper: Path, owner: int) -> None:
     """A folder here merges with the image's folder of that name, and hides a link or file of that name."""
     modes = {"": 0o755} | dict.fromkeys(KERNEL_FOLDERS, 0o755) | dict.fromkeys(SCRATCH_FOLDERS, 0o1777)
     for name, mode in modes.items():
-        folder = upper / name
-        folder.mkdir()
-        os.chown(folder, owner, owner)
-        folder.chmod(mode)
+        _make_folder(upper / name, owner, mode)
+
+
+def _make_folder(folder: Path, owner: int, mode: int) -> None:
+    folder.mkdir()
+    os.chown(folder, owner, owner)
+    folder.chmod(mode)
 
 
 @contextmanager

@@ -35,6 +35,15 @@ class IdMap:
         large = [(job_id, spare + index, 1) for index, job_id in enumerate(self.large_ids)]
         return [(0, self.first_host_id, ORDINARY_IDS), *large]
 
+    def to_host(self, job_id: int) -> int:
+        """An id that this job does not have becomes its root."""
+        found = (host + job_id - job for job, host, count in self.extents() if 0 <= job_id - job < count)
+        return next(found, self.first_host_id)
+
+    def to_job(self, host_id: int) -> int:
+        found = (job + host_id - host for job, host, count in self.extents() if 0 <= host_id - host < count)
+        return next(found, 0)
+
     def for_kernel(self) -> str:
         return "".join(f"{inside} {outside} {count}\n" for inside, outside, count in self.extents())
 

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,9 @@ MIN_PROCESSES = 16
 # and the cgroup's is a backstop with room for the host threads behind each of the job's processes.
 _GVISOR_TASKS_EACH, _GVISOR_OWN_TASKS = 4, 512
 
+# Fills the job's empty /checkpoint, given its path on the host, before anything of the job runs.
+Restorer = Callable[[Path, IdMap], Awaitable[None]]
+
 
 def check_spec(spec: SandboxSpec) -> None:
     if not re.fullmatch(r"[a-z0-9_-]{1,48}", spec.id):
@@ -51,7 +55,13 @@ def check_spec(spec: SandboxSpec) -> None:
 
 
 async def launch(
-    spec: SandboxSpec, place: Place, uplink: Uplink, gpus: Passthrough, *, netstack: bool
+    spec: SandboxSpec,
+    place: Place,
+    uplink: Uplink,
+    gpus: Passthrough,
+    restore: Restorer | None,
+    *,
+    netstack: bool,
 ) -> tuple[Record, JobNetwork | None]:
     make_folders(place)
     # mkfs is a program, so it runs beside our own share of the work.
@@ -66,8 +76,10 @@ async def launch(
     formatting.result()
     runtime = choose_runtime(spec, place, ids.first_host_id, netstack=netstack)
     await to_the_end(asyncio.to_thread(_make_bundle, spec, place, process, ids, gpus))
+    if restore:
+        await restore(place.checkpoint, ids)
     try:
-        return await _run(spec, place, uplink, runtime, process)
+        return await _run(spec, place, uplink, runtime, process, ids)
     except SandboxError:
         if Cgroup(place.name).ran_out_of_memory():
             raise StartError(
@@ -115,7 +127,7 @@ def _make_bundle(spec: SandboxSpec, place: Place, process: Process, ids: IdMap, 
 
 
 async def _run(
-    spec: SandboxSpec, place: Place, uplink: Uplink, runtime: Runtime, process: Process
+    spec: SandboxSpec, place: Place, uplink: Uplink, runtime: Runtime, process: Process, ids: IdMap
 ) -> tuple[Record, JobNetwork | None]:
     monitor_pid, pid = await create_container(place, runtime, log_cap_bytes(spec.limits.log_bytes))
     if spec.isolation is Isolation.GVISOR:
@@ -143,6 +155,7 @@ async def _run(
         container_pid=pid,
         stop_signal=process.stop_signal,
         log_bytes=spec.limits.log_bytes,
+        ids=ids,
     )
     await to_the_end(asyncio.to_thread(save_record, place, record))
     return record, network

@@ -34,6 +34,10 @@ class Place:
         return self.bundle / "rootfs"
 
     @property
+    def checkpoint(self) -> Path:
+        return self.rootfs / "checkpoint"
+
+    @property
     def private(self) -> Path:
         """The part of the bundle that the job's ids may not enter."""
         return self.bundle / "own"

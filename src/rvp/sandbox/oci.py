@@ -110,8 +110,16 @@ def _common_mounts(spec: SandboxSpec, place: Place) -> list[dict[str, Any]]:
         ),
         _mount("tmpfs", "/dev/shm", "nosuid", "nodev", "mode=1777", f"size={shm_bytes}"),
         # Mounted on themselves: the job cannot swap them for links, and gVisor does not make /tmp a RAM disk.
-        *(_bind(place.rootfs / name, f"/{name}", "rw", "nosuid", "nodev") for name in SCRATCH_FOLDERS),
+        *(_scratch_mount(spec, place, name) for name in SCRATCH_FOLDERS),
     ]
+
+
+def _scratch_mount(spec: SandboxSpec, place: Place, name: str) -> dict[str, Any]:
+    options = ["rw", "nosuid", "nodev"]
+    if spec.isolation is Isolation.GVISOR and name == "checkpoint":
+        # Else gVisor keeps a file open on the host after the job has closed it, and it looks unfinished.
+        options.append("dcache=0")
+    return _bind(place.rootfs / name, f"/{name}", *options)
 
 
 def _host_sys_mounts(*, whole: bool) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from rvp.core.kinds import Network
+from rvp.sandbox.ids import IdMap
 from rvp.sandbox.layout import Place
 from rvp.sandbox.runtimes import Runtime
 from rvp.sandbox.spec import Exit, SandboxError
@@ -27,6 +28,7 @@ class Record(_Versioned):
     container_pid: int
     stop_signal: int
     log_bytes: int
+    ids: IdMap
     seen_run_ms: int = 0  # It ran at least this long: all that is known after a power cut.
     exit: Exit | None = None
 

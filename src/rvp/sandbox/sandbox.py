@@ -8,9 +8,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
+from rvp.core.kinds import Isolation
 from rvp.sandbox import disk, monitor
 from rvp.sandbox.cgroups import Cgroup
 from rvp.sandbox.events import FileWatcher, to_the_end, until_readable
+from rvp.sandbox.hearing import heeds
 from rvp.sandbox.layout import Place
 from rvp.sandbox.network import JobNetwork
 from rvp.sandbox.output import OutputLog
@@ -20,6 +22,7 @@ from rvp.sandbox.spec import Exit, Output, SandboxError, Usage
 SAVE_RUN_TIME_EVERY_S = 30
 KILL_PATIENCE_S = 5  # How long the runtime gets to deliver SIGKILL before the host does it.
 _KILLED = 128 + 9
+_DEAF_LOOKS, _DEAF_LOOK_EVERY_S = 3, 0.03
 
 
 class Sandbox:
@@ -36,6 +39,9 @@ class Sandbox:
         self.id = place.id
         self.isolation = record.runtime.isolation
         self.network = network
+        self.ids = record.ids
+        self.stop_signal = record.stop_signal
+        self.doomed = False  # SIGKILL is on its way, though the job may still count as running.
         self._place = place
         self._record = record
         self._watcher = watcher
@@ -61,8 +67,13 @@ class Sandbox:
 
     @property
     def checkpoint(self) -> Path:
-        """The job's /checkpoint, on the same terms as `outputs`."""
-        return self._place.rootfs / "checkpoint"
+        """The job's /checkpoint, on the same terms as `outputs`. It holds nothing of the image's."""
+        return self._place.checkpoint
+
+    @property
+    def annex(self) -> Path:
+        """Where the agent may make a folder that goes with the sandbox, out of the job's reach."""
+        return self._place.home / "annex"
 
     async def wait(self) -> Exit:
         """Returns once the job has ended and all its output is written."""
@@ -72,9 +83,13 @@ class Sandbox:
         return self._ending.result()
 
     async def stop(self, grace_s: float) -> None:
-        """Send the stop signal, and SIGKILL after the grace. Returns when the job has ended."""
-        if grace_s > 0 and await self._ends_on(self._record.stop_signal, grace_s):
+        """Send the stop signal, and SIGKILL after the grace. Returns when the job has ended.
+
+        A job that the signal cannot reach gets no grace.
+        """
+        if grace_s > 0 and await self._ends_on(self.stop_signal, grace_s):
             return
+        self.doomed = True
         if not await self._ends_on(signal.SIGKILL, KILL_PATIENCE_S):
             await self._kill_from_host()
             await self.wait()
@@ -138,11 +153,28 @@ class Sandbox:
         with suppress(TimeoutError):
             async with asyncio.timeout(within_s):
                 if not self._ending.done():
+                    heeded = await self._heeds(number)  # First, for a handler may remove itself.
                     with suppress(SandboxError, OSError):  # A runtime that fails only delays the kill.
                         await self._record.runtime.signal(self._cgroup, self._record.container_pid, number)
+                    if not heeded and await self._stays_deaf_to(number):
+                        return False
                 await self.wait()
                 return True
         return False
+
+    async def _heeds(self, number: int) -> bool:
+        # gVisor does not shield its first process: there a signal with no handler ends the job by itself.
+        if self.isolation is Isolation.GVISOR or number == signal.SIGKILL:
+            return True
+        return await asyncio.to_thread(heeds, self._record.container_pid, number)
+
+    async def _stays_deaf_to(self, number: int) -> bool:
+        """One look can fall just as a thread enters or leaves its wait for the signal."""
+        for _ in range(_DEAF_LOOKS):
+            if await self._heeds(number):
+                return False
+            await asyncio.sleep(_DEAF_LOOK_EVERY_S)
+        return True
 
     def _open_monitor(self) -> int | None:
         if self._record.exit is not None or self._record.boot_id != boot_id():
