@@ -11,10 +11,12 @@ import uvloop
 
 from rvp.cli.notices import notice
 from rvp.cli.render import AsJson, show_one
+from rvp.core.validation import validated
 from rvp.host.logs import start_logging
 from rvp.host.waiting import stop_signal
 from rvp.protocol.api import Reply
-from rvp.protocol.requests import MAX_PASSWORD_CHARS
+from rvp.protocol.requests import MAX_PASSWORD_CHARS, Login
+from rvp.server.accounts.users import normal_email
 from rvp.server.service import serve
 from rvp.server.settings import Settings, load_settings
 from rvp.server.startup import create_admin, open_platform
@@ -78,12 +80,13 @@ def init(
 ) -> None:
     """Set up the platform and make an admin. Without a terminal or --password-stdin, it makes a password."""
     settings = load_settings(config or context.obj[1], os.environ, data_dir=data_dir or context.obj[0])
-    made_up = None
+    admin, made_up = normal_email(admin), None
     if password_stdin:
-        password = sys.stdin.readline(MAX_PASSWORD_CHARS).rstrip("\r\n")
+        password = sys.stdin.readline(MAX_PASSWORD_CHARS + 2).rstrip("\r\n")
     elif sys.stdin.isatty():
         password = typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True)
     else:
         password = made_up = secrets.token_urlsafe(15)
+    validated(Login, {"email": admin, "password": password})  # Or the admin could never sign in.
     token = uvloop.run(_init(settings, admin, password))
     show_one(FirstAdmin(email=admin, password=made_up, token=token), as_json)

@@ -28,7 +28,11 @@ class Platform:
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator["Transaction"]:
-        """To avoid deadlocks, lock in this order: machines, balances, then anything else."""
+        """To avoid deadlocks, lock in this order: machines, balances, then anything else.
+
+        Take all the machines in one call, and all the balances in one. Whoever waits for more than one
+        attempt must hold their renters' balances.
+        """
         async with self.engine.begin() as connection:
             tx = Transaction(self, connection, self.clock())
             yield tx

@@ -56,6 +56,8 @@ def _listen(host: str, port: int, setting: str) -> socket.socket:
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except UnicodeError:
+        raise RvpError(f"cannot listen on {host}: that is not a host's name; check --host") from None
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0].lower()
         raise RvpError(

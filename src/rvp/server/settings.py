@@ -1,6 +1,8 @@
 """The platform's settings, from a TOML file and `RVP_*` variables."""
 
+import difflib
 import json
+import os
 import tomllib
 from collections.abc import Mapping
 from datetime import timedelta
@@ -19,7 +21,7 @@ from rvp.core.metering import Increment
 from rvp.core.money import from_micros, to_micros
 from rvp.core.pricing import DEFAULT_GPU_PRICES, PriceList
 from rvp.core.spec import Strict
-from rvp.core.units import GIB, KIB, MIB, format_size
+from rvp.core.units import GIB, KIB, MIB, format_duration, format_size
 from rvp.core.validation import validated
 
 MAX_FILE_BYTES = MIB
@@ -28,20 +30,35 @@ Port = Annotated[int, between(0, 65535)]
 Host = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9.:-]{1,253}$")]
 Price = Annotated[Amount, between(Decimal(0), Decimal(100_000))]
 Country = Annotated[str, AfterValidator(parse_country)]
-# A variable holds a table as JSON.
-Table = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+_PLACES = ("data_dir", "tls_cert", "tls_key")
+
+
+def _place(path: Path) -> Path:
+    if "\0" in str(path):
+        raise InvalidInputError("must not hold a NUL character")
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
+def _table(value: object) -> object:
+    """A variable holds a table as JSON."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InvalidInputError("must be a table, which in a variable is written as JSON") from None
+
+
+Place = Annotated[Path, AfterValidator(_place)]
+Table = BeforeValidator(_table)
 
 
 class Settings(Strict):
-    data_dir: Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())] = Field(
-        default_factory=lambda: platformdirs.user_data_path("rvp") / "server"
-    )
+    data_dir: Place = Field(default_factory=lambda: platformdirs.user_data_path("rvp") / "server")
     host: Host = "127.0.0.1"
     public_host: Host | None = None
     port: Port = 8443
     gateway_port: Port = 8444
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
+    tls_cert: Place | None = None
+    tls_key: Place | None = None
     database_url: str | None = None
 
     currency: Annotated[str, StringConstraints(pattern=r"^[A-Z]{3}$")] = "USD"
@@ -53,7 +70,9 @@ class Settings(Strict):
         model: from_micros(price) for model, price in DEFAULT_GPU_PRICES.items()
     }
     gpu_memory_price: Price = Decimal("0.01")
-    holding_period: Duration = timedelta(days=7)
+    holding_period: Annotated[Duration, between(timedelta(), timedelta(days=365), format_duration)] = (
+        timedelta(days=7)
+    )
 
     open_registration: bool = True
     quota_jobs: Annotated[int, between(0, 10_000_000)] = 10_000
@@ -106,9 +125,27 @@ def _read(file: Path) -> dict[str, object]:
         raise InvalidInputError(f"cannot read {file} as TOML: {error}") from None
 
 
+def _from_file(file: Path) -> dict[str, object]:
+    """Its paths start from its own folder, or a start from elsewhere would open an empty platform."""
+    values = _read(file)
+    for key in _PLACES:
+        if isinstance(path := values.get(key), str) and not path.startswith("~"):
+            values[key] = file.parent / path
+    return values
+
+
+def _from_variables(environ: Mapping[str, str]) -> dict[str, object]:
+    """The client and the agent have RVP_* variables too, so only a near miss counts as misspelt."""
+    keys = {key.upper(): key for key in Settings.model_fields}
+    given = {name.removeprefix("RVP_"): value for name, value in environ.items() if name.startswith("RVP_")}
+    for name in given.keys() - keys.keys():
+        if close := difflib.get_close_matches(name.upper(), keys, n=1, cutoff=0.85):
+            raise InvalidInputError(f"unknown variable RVP_{name}; did you mean RVP_{close[0]}?")
+    return {key: given[name] for name, key in keys.items() if given.get(name)}
+
+
 def load_settings(file: Path | None, environ: Mapping[str, str], **flags: object) -> Settings:
     """Flags win over variables, and variables over the file."""
-    values = _read(file) if file else {}
-    values |= {key: value for key in Settings.model_fields if (value := environ.get(f"RVP_{key.upper()}"))}
+    values = (_from_file(file) if file else {}) | _from_variables(environ)
     values |= {key: value for key, value in flags.items() if value is not None}
     return validated(Settings, values)

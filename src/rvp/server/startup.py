@@ -17,6 +17,7 @@ from rvp.server.infra.blobs import BlobStore
 from rvp.server.infra.database import external_url, open_database
 from rvp.server.infra.keys import Keys
 from rvp.server.infra.postgres import embedded_postgres, embedded_url
+from rvp.server.infra.sole_server import sole_server
 from rvp.server.infra.tables import facts
 from rvp.server.platform import Platform, Transaction
 from rvp.server.settings import Settings
@@ -46,6 +47,8 @@ async def open_platform(settings: Settings, *, beside_server: bool = False) -> A
                 raise
             url = url or embedded_url(folder / "postgres")
         else:
+            if url and not beside_server:
+                await stack.enter_async_context(sole_server(url))
             blobs.prepare()
             url = url or await stack.enter_async_context(embedded_postgres(folder / "postgres"))
         engine = await stack.enter_async_context(open_database(url))

@@ -12,10 +12,11 @@ from rvp.server.abuse.scan_rules import current_rules, rules_version
 from rvp.server.abuse.tables import blocklist
 from rvp.server.billing.ledger import lock_balance
 from rvp.server.infra.schema import among
+from rvp.server.jobs.records import lock_live_attempt
 from rvp.server.jobs.stopping import stop_jobs
 from rvp.server.jobs.tables import attempts, jobs
 from rvp.server.platform import Record, Transaction
-from rvp.server.refusals import Forbidden
+from rvp.server.refusals import Forbidden, NotFound
 
 
 def why_blocked(block: Record) -> str:
@@ -36,6 +37,8 @@ async def refuse_blocked(tx: Transaction, reference: ImageReference, digests: Co
 async def check_image(tx: Transaction, attempt: Record, check: ImageCheck) -> ImageVerdict:
     """Also keeps the digests, so that blocking one later finds the attempts that run it."""
     await lock_balance(tx, attempt.account_id)
+    if not await lock_live_attempt(tx, attempt.id):
+        raise NotFound("the attempt has ended")
     await tx.run(update(attempts).where(attempts.c.id == attempt.id).values(image_digests=check.digests))
     sized = update(jobs).where(jobs.c.id == attempt.job_id).values(image_bytes=check.size_bytes)
     block = await _find_block(

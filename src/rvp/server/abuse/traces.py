@@ -2,7 +2,7 @@
 
 import ipaddress
 from collections import defaultdict
-from datetime import timedelta
+from datetime import MAXYEAR, MINYEAR, timedelta
 
 from sqlalchemy import ColumnElement, delete, exists, func, literal, select
 from sqlalchemy.dialects.postgresql import INET, insert
@@ -39,7 +39,7 @@ async def record_address(tx: Transaction, which: ColumnElement[bool], address: s
 
 
 async def record_destinations(tx: Transaction, attempt_id: str, seen: list[transfer.Destination]) -> None:
-    """Counts are totals, so a repeated report changes nothing. Past the limit, only known ones are updated."""
+    """Counts are totals, so a repeat changes nothing. Past the limit, only known ones are updated."""
     await tx.run(select(attempts.c.id).where(attempts.c.id == attempt_id).with_for_update(key_share=True))
     stored = await tx.all(select(destinations).where(destinations.c.attempt_id == attempt_id))
     known = {(str(row.address), row.port, row.protocol) for row in stored}
@@ -70,6 +70,8 @@ async def record_destinations(tx: Transaction, attempt_id: str, seen: list[trans
 
 
 async def search(tx: Transaction, query: TraceQuery, paging: Paging) -> api.Page[api.Trace]:
+    if not MINYEAR < query.at.year < MAXYEAR:  # In UTC it might fall outside the calendar.
+        raise InvalidInputError(f"at: {query.at.year} is not a year that can be searched")
     margin, its = timedelta(seconds=query.within_s), destinations.c.attempt_id == attempts.c.id
     renter, provider = accounts.alias(), accounts.alias()
     # A machine that was cut off may have run the job on after the server ended the attempt.

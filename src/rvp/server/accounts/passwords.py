@@ -1,6 +1,7 @@
 """Password hashes, and the brake on guessing."""
 
 import asyncio
+import ipaddress
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -48,6 +49,13 @@ async def password_matches(stored: str | None, password: str) -> bool:
     return await asyncio.get_running_loop().run_in_executor(_workers, _matches, stored, password)
 
 
+def _subscriber(address: str) -> str:
+    """One IPv6 subscriber has a whole /64 to choose from."""
+    if ":" not in address or (parsed := ipaddress.IPv6Address(address)).ipv4_mapped:
+        return address
+    return str(ipaddress.IPv6Network((int(parsed), 64), strict=False))
+
+
 class Throttle:
     """Counts the sign-ins and sign-ups of each address."""
 
@@ -55,6 +63,7 @@ class Throttle:
         self._windows: OrderedDict[str, tuple[datetime, int]] = OrderedDict()
 
     def count(self, address: str, now: datetime) -> None:
+        address = _subscriber(address)
         began, tries = self._windows.pop(address, (now, 0))
         if now - began >= WINDOW:
             began, tries = now, 0

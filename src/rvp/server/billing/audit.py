@@ -31,7 +31,8 @@ _CHECKS = {
         WHERE b.funds <> coalesce(e.sum, 0)""",
     "the held money of account {} differs from its open holds": """
         SELECT account_id FROM balances b LEFT JOIN (
-            SELECT account_id, sum(amount) FROM holds WHERE resolved_at IS NULL GROUP BY 1) h USING (account_id)
+            SELECT account_id, sum(amount) FROM holds WHERE resolved_at IS NULL GROUP BY 1
+        ) h USING (account_id)
         WHERE b.held <> coalesce(h.sum, 0)""",
     "the hold of attempt {} is missing, or was not resolved when and only when the attempt ended": """
         SELECT a.id FROM attempts a LEFT JOIN holds h ON h.attempt_id = a.id
@@ -54,13 +55,15 @@ _CHECKS = {
            OR coalesce(earned, 0) <> {_BILLED} - floor({_BILLED} * a.fee_bp / 10000)""",
     "the cost of job {} differs from the journal": f"""
         SELECT id FROM jobs LEFT JOIN (
-            SELECT job_id, -sum(amount) AS paid FROM {_JOURNAL} WHERE book = 'funds' GROUP BY 1) j ON job_id = id
+            SELECT job_id, -sum(amount) AS paid FROM {_JOURNAL} WHERE book = 'funds' GROUP BY 1
+        ) j ON job_id = id
         WHERE charged <> coalesce(paid, 0)""",
     "task {} has more than one result, or succeeded without one": """
         SELECT t.id FROM tasks t LEFT JOIN attempts a
             ON a.task_id = t.id AND a.reason = 'exited' AND a.exit_code = 0
         GROUP BY t.id
-        HAVING count(a.id) > 1 OR (t.state = 'succeeded' AND min(a.id) IS DISTINCT FROM t.result_attempt_id)""",
+        HAVING count(a.id) > 1
+            OR (t.state = 'succeeded' AND min(a.id) IS DISTINCT FROM t.result_attempt_id)""",
     "task {} is under way without exactly one live attempt, or has one though it is not": """
         SELECT t.id FROM tasks t LEFT JOIN attempts a ON a.task_id = t.id AND a.ended_at IS NULL
         GROUP BY t.id HAVING count(a.id) <> (t.state IN ('starting', 'running'))::int""",

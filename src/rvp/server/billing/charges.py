@@ -115,7 +115,7 @@ async def _debit(
 
 
 async def settle(tx: Transaction, attempt: Record, *, final: bool) -> None:
-    """Journals the time confirmed since the last settlement. The final one also frees the rest of the hold."""
+    """Journals the time confirmed since the last settlement. The final one frees the rest of the hold."""
     due = metering.settle(attempt.price, attempt.fee_bp, attempt.billed_ms, attempt.confirmed_ms)
     lines: list[Entry] = [
         (Book.FUNDS, attempt.account_id, -due.charge),

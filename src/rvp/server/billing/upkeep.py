@@ -3,11 +3,12 @@
 from sqlalchemy import select
 
 from rvp.core.metering import HOUR_MS
+from rvp.server.bad_rows import skipping
 from rvp.server.billing import charges
 from rvp.server.billing.ledger import lock_balance
 from rvp.server.jobs.records import lock_live_attempt
 from rvp.server.jobs.tables import attempts, is_live
-from rvp.server.platform import Platform
+from rvp.server.platform import Platform, Transaction
 
 EVERY_S = 1
 MAX_AT_ONCE = 2000
@@ -21,11 +22,16 @@ async def keep_funded(platform: Platform) -> None:
         )
         rows = await tx.all(query.limit(MAX_AT_ONCE))
     for row in rows:
-        async with platform.begin() as tx:
-            await lock_balance(tx, row.account_id)
-            if not (attempt := await lock_live_attempt(tx, row.id)):
-                continue
-            if attempt.top_up_at and attempt.top_up_at <= tx.now:
-                await charges.top_up(tx, attempt)
-            if attempt.confirmed_ms - attempt.billed_ms >= HOUR_MS:
-                await charges.settle(tx, attempt, final=False)
+        with skipping(f"the hold of attempt {row.id}"):
+            async with platform.begin() as tx:
+                await _keep_up(tx, row.id, row.account_id)
+
+
+async def _keep_up(tx: Transaction, attempt_id: str, account_id: str) -> None:
+    await lock_balance(tx, account_id)
+    if not (attempt := await lock_live_attempt(tx, attempt_id)):
+        return
+    if attempt.top_up_at and attempt.top_up_at <= tx.now:
+        await charges.top_up(tx, attempt)
+    if attempt.confirmed_ms - attempt.billed_ms >= HOUR_MS:
+        await charges.settle(tx, attempt, final=False)

@@ -18,8 +18,9 @@ from rvp.server.gateway.session import Session
 from rvp.server.gateway.transfers import PLATFORM, packed, require_token
 from rvp.server.infra.database import is_passing
 from rvp.server.machines.enrolment import enrol
+from rvp.server.machines.presence import find_machine
 from rvp.server.platform import Platform
-from rvp.server.refusals import Refusal
+from rvp.server.refusals import NotFound, Refusal
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,12 @@ async def _enrol(request: web.Request) -> web.Response:
 
 
 async def _speed(request: web.Request) -> web.StreamResponse:
-    require_token(request, request.app[PLATFORM].keys.speed_token(request.match_info["id"]))
+    platform, machine_id = request.app[PLATFORM], request.match_info["id"]
+    require_token(request, platform.keys.speed_token(machine_id))
+    async with platform.begin() as tx:
+        machine = await find_machine(tx, machine_id)
+    if not machine or not machine.link_id:
+        raise NotFound("the machine is not connected")
     response, zeros = web.StreamResponse(), bytes(64 * KIB)
     await response.prepare(request)
     for _ in range(transfer.SPEED_TEST_BYTES // len(zeros)):

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from rvp.server.bad_rows import skipping
+from rvp.server.infra.database import is_passing
 from rvp.server.jobs.progress import Heard, confirm_batch
 from rvp.server.machines import presence
 from rvp.server.machines.presence import Sighting
@@ -33,8 +35,16 @@ class Pending:
         """An entry stays until it is stored, so nothing is lost while the database is away."""
         if not (batch := dict(waiting)):
             return
-        async with self._platform.begin() as tx:
-            await store(tx, batch)
+        try:
+            async with self._platform.begin() as tx:
+                await store(tx, batch)
+        except Exception as error:
+            if is_passing(error):
+                raise
+            for key, value in batch.items():
+                with skipping(f"the heartbeat of {key}"):
+                    async with self._platform.begin() as tx:
+                        await store(tx, {key: value})
         for key, value in batch.items():
             if waiting.get(key) is value:
                 del waiting[key]

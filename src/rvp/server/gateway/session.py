@@ -37,7 +37,7 @@ def _for_placement(seen: Sighting) -> object:
 
 
 class Session:
-    """One task listens and keeps the latest report; another acts on it. So the database never delays a heartbeat."""
+    """One task keeps the latest report and another acts on it, so the database never delays a heartbeat."""
 
     def __init__(
         self,
@@ -127,14 +127,18 @@ class Session:
 
     def _record_sighting(self) -> None:
         seen, before = self._seen, self._recorded
-        if before and seen.at - before.at < TELEMETRY_EVERY and _for_placement(seen) == _for_placement(before):
+        if (
+            before
+            and seen.at - before.at < TELEMETRY_EVERY
+            and _for_placement(seen) == _for_placement(before)
+        ):
             return
         self._pending.sightings[seen.link_id] = self._recorded = seen
         if seen.leaving:
             self._pending.urgent.set()
 
     async def _take(self, report: Report, at: datetime) -> None:
-        """Only this machine's live attempts are looked at; what else it reports, it was already told to drop."""
+        """Only this machine's live attempts count; what else it reports, it was already told to drop."""
         statuses = {status.id: status for status in report.attempts}
         for attempt_id, phase in list(self._phases.items()):
             if status := statuses.get(attempt_id):

@@ -136,9 +136,13 @@ async def checkpoint_file(request: web.Request) -> web.StreamResponse:
 @routes.put(f"{_ATTEMPT}/checkpoint/blobs/{_DIGEST}")
 async def upload_checkpoint_file(request: web.Request) -> web.Response:
     platform, attempt = await _attempt(request)
-    size, scope = request.content_length, checkpoints.scope_of(attempt.task_id)
-    async with platform.begin() as tx:
-        await checkpoints.check_room(tx, attempt, size or 0)
-    chunks = request.content.iter_chunked(CHUNK_BYTES)
-    await uploads.receive(platform, attempt.account_id, scope, request.match_info["digest"], size, chunks)
+    await uploads.receive(
+        platform,
+        attempt.account_id,
+        checkpoints.scope_of(attempt.task_id),
+        request.match_info["digest"],
+        request.content_length,
+        request.content.iter_chunked(CHUNK_BYTES),
+        lambda tx, size: checkpoints.check_room(tx, attempt, size),
+    )
     return packed(None)

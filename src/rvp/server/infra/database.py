@@ -26,6 +26,8 @@ _PASSING = (
     asyncpg.TransactionRollbackError,
     asyncpg.InsufficientResourcesError,
 )
+# What connecting raises. The last two are the driver's answer to an option in the URL that it does not know.
+UNUSABLE = (OSError, asyncpg.PostgresError, exc.SQLAlchemyError, TypeError, ValueError)
 
 
 def is_passing(error: BaseException | None) -> bool:
@@ -34,6 +36,11 @@ def is_passing(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+def unusable(url: URL, error: Exception) -> RvpError:
+    cause = str(error).partition("\n")[0] or "it did not answer"
+    return RvpError(f"cannot use the database at {url.difference_update_query(['password'])}: {cause}")
 
 
 def external_url(text: str) -> URL:
@@ -68,9 +75,8 @@ async def open_database(url: URL) -> AsyncIterator[AsyncEngine]:
         try:
             async with engine.begin() as connection:
                 await connection.run_sync(_migrate)
-        except (OSError, asyncpg.PostgresError, exc.DBAPIError) as error:
-            cause = str(error).partition("\n")[0]
-            raise RvpError(f"cannot use the database at {url}: {cause}") from None
+        except UNUSABLE as error:
+            raise unusable(url, error) from None
         yield engine
     finally:
         await engine.dispose()

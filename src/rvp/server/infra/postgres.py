@@ -36,21 +36,21 @@ _RUN_PREFIX = "rvp-postgres-"
 
 def embedded_url(folder: Path) -> URL:
     """Where the database of a running server listens."""
-    password = (folder / "password").read_text()
-    return URL.create(
-        "postgresql+asyncpg",
-        USER,
-        password,
-        database="postgres",
-        query={"host": str((folder / "run").readlink())},
-    )
+    try:
+        password, run = (folder / "password").read_text(), (folder / "run").readlink()
+    except OSError:
+        raise RvpError(
+            f"the server on {folder.parent} has no database of its own running; "
+            "wait until it has started, or give the same database_url as it has"
+        ) from None
+    return URL.create("postgresql+asyncpg", USER, password, database="postgres", query={"host": str(run)})
 
 
 class _Postgres:
     """Only a socket in a private folder, with a password: nothing listens on the network.
 
     PostgreSQL will not run as root, and a user that stands in for root may be unable to reach the data folder
-    or the wheel. So it starts inside the data folder, names it as /proc/self/cwd, and runs a copy of the wheel.
+    or the wheel. So it starts inside that folder, names it as /proc/self/cwd, and runs a copy of the wheel.
     """
 
     def __init__(self, folder: Path) -> None:

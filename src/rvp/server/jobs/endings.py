@@ -61,7 +61,7 @@ async def end_as_reported(tx: Transaction, status: AttemptStatus, heard: Heard) 
 async def end_unreported(
     tx: Transaction, attempt_id: str, judge: Callable[[Record, Record], Reason | None]
 ) -> None:
-    """Ends an attempt at its last confirmation, if `judge` names a reason given the locked attempt and machine."""
+    """Ends an attempt at its last confirmation, if `judge(attempt, machine)` names a reason under the lock."""
     locked = await _lock(tx, attempt_id)
     if locked and (reason := judge(locked.attempt, locked.machines[locked.attempt.machine_id])):
         await _end(tx, locked, reason, AttemptStatus(attempt_id, Phase.ENDED))

@@ -81,7 +81,7 @@ async def _chunks_after(tx: Transaction, job_id: str, position: Position) -> lis
 async def log_events(
     platform: Platform, closing: asyncio.Event, job_id: str, position: Position, *, follow: bool
 ) -> AsyncIterator[bytes]:
-    """An attempt's log is whole before the attempt ends, so an ended job with no chunk left has said it all."""
+    """A log is whole before its attempt ends, so an ended job with no chunk left has said it all."""
     clock = asyncio.get_running_loop().time
     deadline, shown = clock() + STREAM_LIFE_S, None
     tried = select(tasks.c.attempts).where(tasks.c.job_id == job_id).limit(1).scalar_subquery()

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Iterator
 from sqlalchemy import delete, insert, select, update
 
 from rvp.core.kinds import Stream
-from rvp.core.units import KIB
-from rvp.protocol.transfer import LogBatch, Output
+from rvp.core.units import KIB, format_size
+from rvp.protocol.transfer import MAX_LOG_BATCH_BYTES, LogBatch, Output
 from rvp.server.infra.blobs import new_key
 from rvp.server.infra.bus import job_topic
 from rvp.server.jobs.records import lock_live_attempt
 from rvp.server.jobs.tables import attempts, log_chunks
 from rvp.server.platform import Platform, Record
-from rvp.server.refusals import NotFound
+from rvp.server.refusals import NotFound, TooLarge
 
 SEAL_BYTES = 256 * KIB
 MAX_FRAME_BYTES = 64 * KIB
@@ -47,6 +47,8 @@ def frames(chunk: bytes, start: int) -> Iterator[tuple[int, Output]]:
 
 async def append(platform: Platform, attempt_id: str, batch: LogBatch) -> int:
     """Returns the cursor that the agent should send from next."""
+    if sum(len(item.data) for item in batch.output) > MAX_LOG_BATCH_BYTES:
+        raise TooLarge(f"a batch may hold {format_size(MAX_LOG_BATCH_BYTES)} of output at most")
     data = _framed(batch.output)
     async with platform.begin() as tx:
         if not (attempt := await lock_live_attempt(tx, attempt_id)):

@@ -27,8 +27,13 @@ async def _ask_to_stop(tx: Transaction, which: ColumnElement[bool], reason: Reas
         tx.hint(machine_topic(attempt.machine_id))
 
 
+async def renters_of(tx: Transaction, which: ColumnElement[bool]) -> set[str]:
+    return {row.account_id for row in await tx.all(select(attempts.c.account_id).where(which, is_live))}
+
+
 async def evict(tx: Transaction, which: ColumnElement[bool]) -> None:
-    """Gives attempts notice; their tasks then run elsewhere."""
+    """Gives attempts notice; their tasks then run elsewhere. Needs their machines to be locked."""
+    await lock_balances(tx, await renters_of(tx, which))
     await _ask_to_stop(tx, which, Reason.EVICTED)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
 from sqlalchemy import bindparam, select, update
@@ -11,6 +11,7 @@ from rvp.core.hours import working_hours
 from rvp.core.leases import JUST_SILENT, RETURN_TIME
 from rvp.protocol.link import Hello, Telemetry
 from rvp.server.abuse.traces import record_address
+from rvp.server.bad_rows import skipping
 from rvp.server.infra.bus import FLEET, machine_topic
 from rvp.server.infra.schema import among
 from rvp.server.jobs.tables import attempts, is_live
@@ -52,7 +53,11 @@ async def connect(tx: Transaction, hello: Hello, link_id: str, address: str, lat
             excused=False,
         )
     )
-    if machine.last_seen_at and not machine.link_id and tx.now - machine.last_seen_at > RETURN_TIME:
+    absence = tx.now - machine.last_seen_at if machine.last_seen_at and not machine.link_id else timedelta()
+    if absence > RETURN_TIME and machine.excused and not machine.leaving:
+        # The platform was away, not the machine. Its time online goes on, or its rating would fall.
+        this_machine = this_machine.values(online_since=machine.online_since + absence)
+    elif absence > RETURN_TIME:
         this_machine = this_machine.values(
             online_since=tx.now,
             online_s=machine.online_s
@@ -88,14 +93,18 @@ async def record_sightings(tx: Transaction, sightings: Sequence[Sighting]) -> No
 async def disconnect(tx: Transaction, last: Sequence[Sighting]) -> None:
     """Leaving when the owner's own rules say so, or with notice, is not held against a machine."""
     locked = await lock_machines(tx, among(machines.c.id, [seen.machine_id for seen in last]))
-    off_duty = {machine.id for machine in locked if not working_hours(policy_of(machine), tx.now).open}
+    off_duty = set()
+    for machine in locked:
+        with skipping(f"machine {machine.id}"):
+            if not working_hours(policy_of(machine), tx.now).open:
+                off_duty.add(machine.id)
     rows = [
         {
             "machine": seen.machine_id,
             "link": seen.link_id,
             "link_id": None,
             "last_seen_at": seen.at,
-            "excused": seen.leaving or seen.machine_id in off_duty,
+            **dict.fromkeys(("leaving", "excused"), seen.leaving or seen.machine_id in off_duty),
         }
         for seen in last
     ]

@@ -11,6 +11,7 @@ from rvp.core.placement.facts import Download, QueuedTask, Shape, Standing
 from rvp.core.placement.fair_share import decayed
 from rvp.server.accounts.tables import accounts
 from rvp.server.accounts.users import QUOTA_COLUMNS, quota_of
+from rvp.server.bad_rows import skipping
 from rvp.server.billing.tables import balances
 from rvp.server.infra.bus import job_topic
 from rvp.server.infra.schema import among, total
@@ -69,15 +70,11 @@ class Backlog:
         )
         shapes: dict[Shape, Shape] = {}  # Planning is faster when equal shapes are one object.
         for row in rows:
-            shape = _shape(row)
-            task = QueuedTask(
-                row.task_id,
-                row.account_id,
-                shapes.setdefault(shape, shape),
-                row.queued_at,
-                frozenset(row.avoid),
-            )
-            kept[task.id] = Entry(task, row.id, row.not_before, row.waiting)
+            with skipping(f"job {row.id}"):
+                shape = _shape(row)
+                shape = shapes.setdefault(shape, shape)
+                task = QueuedTask(row.task_id, row.account_id, shape, row.queued_at, frozenset(row.avoid))
+                kept[task.id] = Entry(task, row.id, row.not_before, row.waiting)
         self.entries = kept
 
     def ready(self, now: datetime) -> list[QueuedTask]:

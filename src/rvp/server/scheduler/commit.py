@@ -1,4 +1,4 @@
-"""Turns the scheduler's proposals into attempts, in one transaction that checks each again and holds its funds."""
+"""Turns proposals into attempts, in one transaction that checks each again and holds its funds."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -66,6 +66,7 @@ async def commit(tx: Transaction, proposals: Sequence[Placement], account_ids: s
         .where(among(tasks.c.id, [proposal.task_id for proposal in proposals]), tasks.c.state == State.QUEUED)
     )
     by_id, batch, result = {task.id: task for task in queued}, _Batch(), Committed()
+    hopeless = []
     for proposal in proposals:
         task, machine = by_id.get(proposal.task_id), facts[proposal.machine_id]
         if not task or not machine:
@@ -83,11 +84,12 @@ async def commit(tx: Transaction, proposals: Sequence[Placement], account_ids: s
         if _add(tx, batch, proposal, task, hosts[machine.id], purse):
             result.placed.append(task.id)
         elif reason := _hopeless(proposal, task, balance.funds):
-            await stop_jobs(tx, [task.account_id], jobs.c.id == task.job_id, reason, None)
-            purses |= await lock_balances(tx, [task.account_id])
+            hopeless.append((task, reason))
         else:
             result.short_of_funds.append(task.id)
     await _write(tx, batch, account_ids)
+    for task, reason in hopeless:  # Last, or a job's rounding could take money that the batch has just held.
+        await stop_jobs(tx, [task.account_id], jobs.c.id == task.job_id, reason, None)
     return result
 
 

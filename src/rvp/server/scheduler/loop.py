@@ -1,13 +1,16 @@
 """The scheduler: woken by a submit or a change in the fleet, it plans from memory and commits the plan."""
 
 import asyncio
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from itertools import islice
 
 from rvp.core.placement.facts import Placement
 from rvp.core.placement.planner import plan
 from rvp.host.waiting import repeat
+from rvp.server.bad_rows import skipping
 from rvp.server.infra.bus import FLEET, QUEUE, Mailbox
+from rvp.server.infra.database import is_passing
 from rvp.server.platform import Platform
 from rvp.server.scheduler.backlog import Backlog, standings_of
 from rvp.server.scheduler.commit import commit
@@ -15,7 +18,7 @@ from rvp.server.scheduler.roster import Roster
 
 TICK_S = 1  # Back-offs, rests and schedules end with time alone.
 RELOAD_EVERY = timedelta(minutes=1)  # Catches what a lost wake-up left behind.
-FUNDS_RETRY = timedelta(seconds=2)
+RETRY = timedelta(seconds=2)  # For a task that was short of funds, or could not be committed.
 COMMIT_AT_ONCE = 500
 
 
@@ -55,15 +58,40 @@ class Scheduler:
                 return
             standings = await standings_of(tx, {task.account_id for task in ready})
         proposed = plan(self.roster.fleet, ready, standings, tx.now)
-        waiting, placements = dict(proposed.waiting), iter(proposed.placements)
+        waiting, placements = self._explained(proposed.waiting), iter(proposed.placements)
         while batch := list(islice(placements, COMMIT_AT_ONCE)):
             waiting |= {task_id: {"funds": len(self.roster.fleet)} for task_id in await self._commit(batch)}
         if untold := self._backlog.untold(waiting, tx.now):
             async with self._platform.begin() as tx:
                 await self._backlog.tell(tx, untold)
 
+    def _explained(self, waiting: Mapping[int, Mapping[str, int]]) -> dict[int, Mapping[str, int]]:
+        """Tasks share their shapes and their reasons, so each pair is worked out once."""
+        known: dict[tuple[int, bool], Mapping[str, int]] = {}
+        explained = {}
+        for task_id, planned in waiting.items():
+            shape = self._backlog.entries[task_id].task.shape
+            if (key := (id(shape), "quota" in planned)) not in known:
+                known[key] = self.roster.explain(shape, planned)
+            explained[task_id] = known[key]
+        return explained
+
     async def _commit(self, proposals: list[Placement]) -> list[int]:
-        """Returns the tasks that must wait for funds."""
+        """Returns the tasks that must wait for funds. A batch that fails is tried again one by one."""
+        try:
+            return await self._commit_together(proposals)
+        except Exception as error:
+            if is_passing(error):
+                raise
+        short_of_funds = []
+        for proposal in proposals:
+            self._backlog.entries[proposal.task_id].not_before = self._platform.clock() + RETRY
+            self._platform.bus.publish(FLEET, proposal.machine_id)
+            with skipping(f"task {proposal.task_id}"):
+                short_of_funds += await self._commit_together([proposal])
+        return short_of_funds
+
+    async def _commit_together(self, proposals: list[Placement]) -> list[int]:
         entries = self._backlog.entries
         async with self._platform.begin() as tx:
             result = await commit(
@@ -72,7 +100,7 @@ class Scheduler:
             # Planning took every proposal out of the fleet, also those that were then refused.
             await self.roster.refresh(tx, {item.machine_id for item in proposals})
         for task_id in result.short_of_funds:
-            entries[task_id].not_before = tx.now + FUNDS_RETRY
+            entries[task_id].not_before = tx.now + RETRY
         for task_id in result.placed:
             del entries[task_id]
         if result.short_of_funds:

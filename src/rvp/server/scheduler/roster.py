@@ -1,15 +1,18 @@
-"""The scheduler's copy of the machines that can take work. The database stays the truth."""
+"""The scheduler's copy of the connected machines. The database stays the truth."""
 
 import heapq
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from rvp.core.hours import working_hours
-from rvp.core.placement.facts import MachineFacts
+from rvp.core.placement.facts import MachineFacts, Shape
+from rvp.core.placement.filters import capable
 from rvp.core.placement.fleet import Fleet
 from rvp.core.policy import Claim, offer_of
 from rvp.core.pricing import PriceList
 from rvp.protocol.link import MAX_ATTEMPTS
+from rvp.server.bad_rows import skipping
 from rvp.server.infra.schema import among
 from rvp.server.jobs.records import claim_of
 from rvp.server.machines.records import (
@@ -23,11 +26,18 @@ from rvp.server.machines.records import (
 from rvp.server.machines.tables import machines
 from rvp.server.platform import Record, Transaction
 
+# The key in a job's `waiting`, by the state that keeps a machine from placement. An online one is full.
+_ASIDE = {"paused": "paused", "resting": "resting", "unfit": "isolation", "online": "busy"}
+
 
 def facts_of(machine: Record, live: list[Record], now: datetime) -> MachineFacts | None:
     """None when it takes no work now."""
     if state_of(machine, now)[0] != "online" or len(live) >= MAX_ATTEMPTS:
         return None
+    return _facts(machine, live)
+
+
+def _facts(machine: Record, live: list[Record]) -> MachineFacts:
     policy, hardware, telemetry = policy_of(machine), hardware_of(machine), machine.telemetry or {}
     return MachineFacts(
         id=machine.id,
@@ -46,7 +56,8 @@ def facts_of(machine: Record, live: list[Record], now: datetime) -> MachineFacts
 
 class Roster:
     def __init__(self, prices: PriceList) -> None:
-        self.fleet = Fleet(prices)
+        self.fleet = Fleet(prices)  # Also those outside their schedule: placement knows their windows.
+        self._aside = {key: Fleet(prices) for key in _ASIDE.values()}
         self._reviews: list[tuple[datetime, str]] = []  # A heap of when time alone changes a machine's state.
         self._planned: set[tuple[datetime, str]] = set()
 
@@ -62,15 +73,37 @@ class Roster:
         """None reloads them all."""
         which = machines.c.link_id.is_not(None) if ids is None else among(machines.c.id, ids)
         rows, live = await tx.all(MACHINES.where(which)), await live_attempts_on(tx, ids)
-        absent = set(self.fleet.ids() if ids is None else ids)
+        homes = {}
         for machine in rows:
-            if facts := facts_of(machine, live[machine.id], tx.now):
-                self.fleet.upsert(facts)
-                absent.discard(machine.id)
-            for moment in (machine.resting_until, working_hours(policy_of(machine), tx.now).until):
-                if moment and moment > tx.now and (moment, machine.id) not in self._planned:
-                    self._planned.add((moment, machine.id))
-                    heapq.heappush(self._reviews, (moment, machine.id))
-        for machine_id in absent:
-            if machine_id in self.fleet:
-                self.fleet.remove(machine_id)
+            with skipping(f"machine {machine.id}"):
+                homes[machine.id] = self._file(machine, live[machine.id], tx.now)
+        for fleet in (self.fleet, *self._aside.values()):
+            for machine_id in fleet.ids() if ids is None else ids:
+                if homes.get(machine_id) is not fleet:
+                    fleet.remove(machine_id)
+
+    def _file(self, machine: Record, live: list[Record], now: datetime) -> Fleet | None:
+        for moment in (machine.resting_until, working_hours(policy_of(machine), now).until):
+            if moment and moment > now and (moment, machine.id) not in self._planned:
+                self._planned.add((moment, machine.id))
+                heapq.heappush(self._reviews, (moment, machine.id))
+        state = state_of(machine, now)[0]
+        if state == "off_schedule" or (state == "online" and len(live) < MAX_ATTEMPTS):
+            home = self.fleet
+        elif state in _ASIDE:
+            home = self._aside[_ASIDE[state]]
+        else:
+            return None
+        home.upsert(_facts(machine, live))
+        return home
+
+    def explain(self, shape: Shape, planned: Mapping[str, int]) -> Mapping[str, int]:
+        """Adds the machines that placement did not see to its account of why a task waits."""
+        why: Counter[str] = Counter()
+        for key, fleet in self._aside.items():
+            if fleet:
+                sieve = capable(fleet, shape)
+                why += Counter(sieve.ruled_out) + Counter({key: sieve.count})
+        if not why or "quota" in planned:
+            return planned
+        return why + Counter(planned) if self.fleet else why

@@ -1,13 +1,14 @@
 """Ends the attempts whose leases have expired, unless the silence looks like the platform's own fault."""
 
 import logging
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from sqlalchemy import ColumnElement, func, select
 
 from rvp.core import leases
 from rvp.core.leases import JUST_SILENT, OUTAGE, RETURN_TIME, Brake, Phase
 from rvp.core.lifecycle import Reason
+from rvp.server.bad_rows import skipping
 from rvp.server.jobs.endings import end_unreported
 from rvp.server.jobs.records import lease_of
 from rvp.server.jobs.tables import attempts, is_live
@@ -19,12 +20,13 @@ log = logging.getLogger(__name__)
 
 SWEEP_EVERY_S = 0.5
 MAX_AT_ONCE = 200
+COUNT_FLEET_EVERY = timedelta(seconds=5)  # While no busy machine is silent, only ratings are at stake.
 
 
 class Sweeper:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
-        self._swept_at = self._trouble_began = platform.clock()
+        self._swept_at = self._trouble_began = self._counted_at = platform.clock()
         self._brake = Brake(self._swept_at)  # The server has just been down.
 
     async def expire_leases(self) -> None:
@@ -35,9 +37,13 @@ class Sweeper:
                 .join_from(attempts, machines)
                 .where(is_live, machines.c.link_id.is_(None) | self._maybe_stuck(tx.now))
             )
-        for row in [row for row in suspects if self._judge(row, row)][:MAX_AT_ONCE]:
-            async with self._platform.begin() as tx:
-                await end_unreported(tx, row.id, self._judge)
+        ended = 0
+        for row in suspects:
+            with skipping(f"attempt {row.id}"):
+                if ended < MAX_AT_ONCE and self._judge(row, row):
+                    async with self._platform.begin() as tx:
+                        await end_unreported(tx, row.id, self._judge)
+                    ended += 1
 
     def _judge(self, attempt: Record, machine: Record) -> Reason | None:
         self._note_progress()
@@ -67,7 +73,7 @@ class Sweeper:
         self._brake = Brake(now)
 
     async def _watch_for_trouble(self, tx: Transaction) -> None:
-        """Idle machines are found silent later than busy ones, so both the busy and the whole fleet are counted."""
+        """Idle machines are found silent later than busy ones, so the busy and the fleet are both counted."""
         newest, oldest = (tx.now - age for age in JUST_SILENT)
         busy = (
             select(func.max(attempts.c.heard_at).label("at"))
@@ -82,15 +88,19 @@ class Sweeper:
             )
         )
         mass_failure = leases.is_mass_failure(online=answering, just_lost=silent)
-        if silent and not mass_failure:
+        if not mass_failure and (silent or abs(tx.now - self._counted_at) >= COUNT_FLEET_EVERY):
+            self._counted_at = tx.now
             online = func.count().filter(machines.c.link_id.is_not(None))
             lost = func.count().filter(
-                machines.c.link_id.is_(None), machines.c.last_seen_at > oldest - JUST_SILENT[1]
+                machines.c.link_id.is_(None),
+                machines.c.revoked_at.is_(None),
+                ~machines.c.leaving,
+                machines.c.last_seen_at > oldest - JUST_SILENT[1],
             )
             fleet = await tx.one(select(online, lost))
             mass_failure = leases.is_mass_failure(online=fleet[0], just_lost=fleet[1])
         self._note_progress()
         if mass_failure:
-            self._engage_brake(tx.now, self._swept_at, "most of the fleet fell silent at once")
+            self._engage_brake(oldest, self._swept_at, "most of the fleet fell silent at once")
         if tx.now - self._brake.since < RETURN_TIME:
             await excuse_absent(tx, self._trouble_began, self._brake.since)

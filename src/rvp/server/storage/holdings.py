@@ -14,6 +14,11 @@ COLLECT_AT_ONCE = 1000
 is_held = exists().where(blob_holds.c.key == blobs.c.key)
 
 
+def is_kept(tx: Transaction) -> ColumnElement[bool]:
+    """Any other blob no longer counts against the quota, so nothing may bring it back into use."""
+    return (blobs.c.expires_at > tx.now) | is_held
+
+
 def held_by(holder: str) -> ColumnElement[bool]:
     return blobs.c.key.in_(select(blob_holds.c.key).where(blob_holds.c.holder == holder))
 
@@ -22,7 +27,8 @@ async def usable(
     tx: Transaction, which: ColumnElement[bool], digests: Collection[str] | None = None
 ) -> dict[str, Record]:
     """By digest. The collector leaves them alone until the transaction ends."""
-    query = select(blobs).where(which, blobs.c.ready).with_for_update(read=True, key_share=True, of=blobs)
+    query = select(blobs).where(which, blobs.c.ready, is_kept(tx))
+    query = query.with_for_update(read=True, key_share=True, of=blobs)
     return {
         row.digest: row
         for row in await tx.all(query if digests is None else query.where(among(blobs.c.digest, digests)))
@@ -53,7 +59,12 @@ async def expire(tx: Transaction, which: ColumnElement[bool]) -> None:
 
 
 async def collect(platform: Platform) -> None:
-    """The row is made unusable first and deleted last, so a crash in between leaves no file unaccounted for."""
+    while await _collect_some(platform) == COLLECT_AT_ONCE:
+        pass
+
+
+async def _collect_some(platform: Platform) -> int:
+    """A row is made unusable first and deleted last, so a crash leaves no file unaccounted for."""
     async with platform.begin() as tx:
         due = select(blobs.c.key).where(blobs.c.expires_at <= tx.now, ~is_held).limit(COLLECT_AT_ONCE)
         locked = among(
@@ -66,3 +77,4 @@ async def collect(platform: Platform) -> None:
         await platform.blobs.delete(blob.key)
     async with platform.begin() as tx:
         await tx.run(delete(blobs).where(among(blobs.c.key, [blob.key for blob in doomed])))
+    return len(doomed)

@@ -50,9 +50,13 @@ def _named(account_id: str, reference: ImageReference) -> ColumnElement[bool]:
 
 async def find_blob(tx: Transaction, account_id: str, digest: str) -> api.Blob:
     """A push that is told "already here" relies on it, so the blob is kept for a while longer."""
+    await lock_balance(tx, account_id)
     mine = (blobs.c.scope == account_id) & (blobs.c.digest == check_digest(digest)) & blobs.c.ready
     if blob := await tx.first(
-        update(blobs).where(mine).values(expires_at=tx.now + UNUSED_LIFE).returning(blobs.c.size)
+        update(blobs)
+        .where(mine, holdings.is_kept(tx))
+        .values(expires_at=tx.now + UNUSED_LIFE)
+        .returning(blobs.c.size)
     ):
         return api.Blob(digest=digest, size=blob.size)
     raise NotFound(f"you have not uploaded {digest}")

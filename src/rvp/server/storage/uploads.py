@@ -1,7 +1,7 @@
 """Taking in a blob: within the account's quota, and only if it has the digest that it was announced with."""
 
 import hashlib
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from datetime import timedelta
 
 from sqlalchemy import delete, func, insert, select, update
@@ -14,7 +14,7 @@ from rvp.server.infra.blobs import new_key
 from rvp.server.infra.schema import total
 from rvp.server.platform import Platform, Transaction
 from rvp.server.refusals import Conflict, OverQuota
-from rvp.server.storage.holdings import is_held
+from rvp.server.storage.holdings import is_kept
 from rvp.server.storage.tables import blobs
 
 UNUSED_LIFE = timedelta(hours=24)  # For an upload that nothing has come to hold.
@@ -22,13 +22,12 @@ LEAST_COUNTED_BYTES = 4 * KIB  # So that the quota also bounds the number of blo
 
 
 async def _reserve(tx: Transaction, account_id: str, scope: str, digest: str, size: int) -> str:
-    await lock_balance(tx, account_id)
-    kept = (blobs.c.account_id == account_id) & ((blobs.c.expires_at > tx.now) | is_held)
+    kept = (blobs.c.account_id == account_id) & is_kept(tx)
     used = await tx.value(select(total(func.greatest(blobs.c.size, LEAST_COUNTED_BYTES))).where(kept))
     if used + max(size, LEAST_COUNTED_BYTES) > tx.settings.storage_quota:
         raise OverQuota(
-            f"{format_size(size)} more would pass the storage quota of {format_size(tx.settings.storage_quota)} "
-            f"({format_size(used)} is used); free some with `rvp image rm`"
+            f"{format_size(size)} more would pass the storage quota of "
+            f"{format_size(tx.settings.storage_quota)} ({format_size(used)} is used); free some with `rvp image rm`"
         )
     key = new_key()
     await tx.run(
@@ -66,11 +65,16 @@ async def receive(
     digest: str,
     size: int | None,
     chunks: AsyncIterable[bytes],
+    check_room: Callable[[Transaction, int], Awaitable[None]] | None = None,
 ) -> int:
+    """`check_room` is a limit besides the quota. Uploads that start together pass both one at a time."""
     check_digest(digest)
     if size is None:
         raise InvalidInputError("an upload needs a Content-Length header")
     async with platform.begin() as tx:
+        await lock_balance(tx, account_id)
+        if check_room:
+            await check_room(tx, size)
         key = await _reserve(tx, account_id, scope, digest, size)
     try:
         await platform.blobs.put(key, _verified(chunks, digest, size))
