@@ -119,16 +119,25 @@ class Server(Access):
         self.daemon = None
         resources.callback(lambda: self.daemon and self.daemon.stop())
         self.start()
-        made = rvp("server", "init", "--admin", "admin@example.com", "--data-dir", self.data_dir, "--json", env=env)
+        made = rvp(
+            "server", "init", "--admin", "admin@example.com", "--data-dir", self.data_dir, "--json", env=env
+        )
         assert made.returncode == 0, made.stderr
         self.tokens = {"admin": json.loads(made.stdout)["token"]}
 
     def start(self, **env):
         self._env |= env
         self.daemon = Daemon(
-            self.folder / "server.log", "server", "--data-dir", self.data_dir, env=self._env, program=self._program
+            self.folder / "server.log",
+            "server",
+            "--data-dir",
+            self.data_dir,
+            env=self._env,
+            program=self._program,
         )
-        self.url, port, gateway_port = self.daemon.until_it_says(r"at (\S+:(\d+)); agents connect to port (\d+)").groups()
+        self.url, port, gateway_port = self.daemon.until_it_says(
+            r"at (\S+:(\d+)); agents connect to port (\d+)"
+        ).groups()
         self._env |= {"RVP_PORT": port, "RVP_GATEWAY_PORT": gateway_port}
         self.ca_file = str(self._env.get("CA_FILE", self.data_dir / "ca.pem"))
 
@@ -154,7 +163,14 @@ class Dev(Access):
     def __init__(self, folder, resources, flags, env, program):
         self.folder, self.resources, self._program = Path(folder) / "dev", resources, program
         self.daemon = Daemon(
-            Path(folder) / "dev.log", "dev", "--data-dir", self.folder, "--port=0", *flags, env=env, program=program
+            Path(folder) / "dev.log",
+            "dev",
+            "--data-dir",
+            self.folder,
+            "--port=0",
+            *flags,
+            env=env,
+            program=program,
         )
         self._restarted = []
         resources.callback(self.stop)
@@ -197,3 +213,20 @@ def has_ended(process):
 def running_dev(folder, *flags, env=None, program=RVP):
     with ExitStack() as resources:
         yield Dev(folder, resources, flags, env, program)
+
+
+@contextmanager
+def joined_agent(server, folder, program=RVP, join_flags=("--isolation=container",), run_flags=()):
+    """An agent of the server's provider, joined and started as its owner would. Its jobs end with it."""
+    enrolment = server.client("provider").add_machine()
+    joined = rvp("agent", "join", enrolment.token, "--data-dir", folder, *join_flags, program=program)
+    assert joined.returncode == 0, joined.stderr
+    agent = Daemon(folder / "agent.log", "agent", "run", "--data-dir", folder, *run_flags, program=program)
+    agent.machine_id, agent.folder, agent.token = enrolment.machine_id, folder, enrolment.token
+    try:
+        yield agent
+    finally:
+        if agent.process.poll() is None:
+            agent.process.send_signal(signal.SIGINT)
+            until(lambda: "giving jobs notice" in agent.said() or agent.process.poll() is not None)
+        agent.stop()  # A second signal, so that it does not wait for the platform.
