@@ -1,14 +1,14 @@
 """Real processes are killed, hung and cut off. Each job must end once, with a whole log and a clean audit."""
 
 import signal
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.netlab import HOME, INTERNET, NetLab
-from tests.support.platform import RVP, SMALL, joined_agent, running_dev, running_server, until
+from tests.support.platform import SMALL, joined_agent, running_dev, running_server, until
 
 LINES = [str(number) for number in range(1, 101)]
 COUNT = "for i in $(seq 100); do echo $i; sleep 0.1; done"
@@ -112,31 +112,32 @@ def test_a_job_that_ends_while_its_agent_is_down_keeps_its_result(whole_fleet, b
     folder = dev.agents[machine]["data_dir"]
 
     dev.signal_agent(machine, signal.SIGKILL)
-    assert monitors_of(folder)
-    until(lambda: not monitors_of(folder), "the job to end")
+    assert running_under(folder)
+    until(lambda: not running_under(folder), "the job to end")
     dev.restart_agent(machine)
 
     assert_ran_once(dev, job, exit_code=7)
 
 
-def monitors_of(folder):
-    return [
-        process
-        for process in psutil.process_iter(["name", "cmdline"])
-        if process.info["name"] == "conmon" and folder in " ".join(process.info["cmdline"] or ())
-    ]
+def running_under(folder):
+    """The sandboxes of the agent in `folder` whose jobs have not ended."""
+    return [home for home in Path(folder).glob("sandbox/sandboxes/*") if not (home / "exit").exists()]
 
 
 def test_an_owner_who_stops_the_agent_hands_the_job_back_at_once(whole_fleet, busybox):
     dev = whole_fleet
-    script = "trap 'echo saved; exit' TERM; echo up; [ -e /checkpoint/seen ] && exit; touch /checkpoint/seen; sleep 1000 & wait"
+    script = """
+        trap 'echo saved; exit' TERM
+        [ -e /checkpoint/seen ] && echo up && exit
+        touch /checkpoint/seen; echo up; sleep 1000 & wait
+    """
     job = submit(dev.client(), busybox, script, retry=PATIENT)
     machine = machine_once_it_prints(job)
 
     dev.signal_agent(machine, signal.SIGINT)
     try:
         ended = job.wait()
-        assert not monitors_of(dev.agents[machine]["data_dir"])
+        assert not running_under(dev.agents[machine]["data_dir"])
     finally:
         dev.restart_agent(machine)
 
@@ -145,26 +146,27 @@ def test_an_owner_who_stops_the_agent_hands_the_job_back_at_once(whole_fleet, bu
 
 
 @contextmanager
-def small_platform(folder, archive, server_env=None, homes=(RVP, RVP)):
+def small_platform(folder, archive, server_env=None, homes=(nullcontext, nullcontext)):
     """A server of its own, which `rvp dev` cannot lend: it dies with its server."""
     with running_server(folder, server_env) as server, ExitStack() as stack:
         server.add_user("renter", funds="10").push_image("busybox", archive)
         server.add_user("provider", ["provider"])
-        agents = [
-            stack.enter_context(joined_agent(server, folder / f"agent{n}", program))
-            for n, program in enumerate(homes)
-        ]
+        agents = []
+        for number, at_home in enumerate(homes):
+            with at_home():
+                agents.append(stack.enter_context(joined_agent(server, folder / f"agent{number}")))
         provider = server.client("provider")
         until(
             lambda: all(provider.machine(agent.machine_id).state == "online" for agent in agents),
             "the agents",
         )
-        yield server, {agent.machine_id: agent for agent in agents}
+        server.agents = {agent.machine_id: agent for agent in agents}
+        yield server
 
 
 @pytest.fixture(scope="module")
 def own_server(tmp_path_factory, busybox_archive):
-    with small_platform(tmp_path_factory.mktemp("server"), busybox_archive) as (server, _):
+    with small_platform(tmp_path_factory.mktemp("server"), busybox_archive) as server:
         yield server
 
 
@@ -176,7 +178,7 @@ def test_a_server_down_for_longer_than_the_grace_moves_nothing(own_server):
     reliability = server.client("provider").machine(machine).reliability
 
     server.daemon.stop(signal.SIGKILL)
-    until(lambda: not monitors_of(str(server.folder)), "the job to run its ten seconds out")
+    until(lambda: not running_under(server.agents[machine].folder), "the job to run its ten seconds out")
     server.start()
 
     assert_ran_once(server, job)
@@ -204,8 +206,8 @@ def test_a_job_outlives_the_database(own_server, fault):
 
 @contextmanager
 def link_cut(lab):
-    rules = f"add table ip cut; add chain ip cut all {{ type filter hook forward priority 0; }}; add rule ip cut all ip saddr {HOME} drop"
-    lab.router.run("nft", rules)
+    chain = "add table ip cut; add chain ip cut gate { type filter hook forward priority 0; }"
+    lab.router.run("nft", f"{chain}; add rule ip cut gate ip saddr {HOME} drop")
     try:
         yield
     finally:
@@ -213,10 +215,10 @@ def link_cut(lab):
 
 
 def test_a_cut_off_job_is_adopted_in_time_and_replaced_after(tmp_path, busybox_archive):
-    with NetLab() as lab, lab.internet.entered():
-        homes = [lab.home.command(*RVP), lab.neighbour.command(*RVP)]
-        with small_platform(tmp_path, busybox_archive, {"RVP_HOST": INTERNET}, homes) as (server, agents):
-            (home, neighbour), provider = agents, server.client("provider")
+    with NetLab() as lab, lab.internet.network.entered():
+        homes = [lab.home.network.entered, lab.neighbour.network.entered]
+        with small_platform(tmp_path, busybox_archive, {"RVP_HOST": INTERNET}, homes) as server:
+            (home, neighbour), provider = server.agents, server.client("provider")
             provider.pause_machine(neighbour)
             adopted = submit(server.client(), "rvp://busybox", COUNT, retry=PATIENT)
             replaced = submit(server.client(), "rvp://busybox", COUNT)
@@ -229,5 +231,5 @@ def test_a_cut_off_job_is_adopted_in_time_and_replaced_after(tmp_path, busybox_a
                 assert adopted.refresh().state == "running"
 
             assert_ran_once(server, adopted)
-            until(lambda: not jobs_held_by(agents[home].folder), "the home PC to drop both")
+            until(lambda: not jobs_held_by(server.agents[home].folder), "the home PC to drop both")
             assert replaced.refresh() == ended
