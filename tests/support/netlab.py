@@ -6,7 +6,6 @@
     with NetLab() as lab:
         with lab.home.entered():         # this thread, and the threads and processes that it starts
             ...
-        subprocess.run(lab.home.command("rvp", "dev"))
 
 Enter before starting an event loop: a thread pool made earlier stays on the real machine.
 Every node serves HTTP on port 80, DNS on 53 and a UDP echo on 7; see `netlab_services`.
@@ -64,12 +63,6 @@ class Node:
     def use_resolver(self, address: str) -> None:
         self._resolv_conf.write_text(f"nameserver {address}\n")
         self._resolv_conf.chmod(0o644)
-
-    def command(self, *argv: str | Path) -> list[str]:
-        """`argv`, changed to run on this machine. It keeps its process id."""
-        mounts = f"/proc/{os.getpid()}/fd/{self._mounts}"
-        enter = ["nsenter", f"--net={self.network.path}", f"--mount={mounts}"]
-        return [*enter, "env", "-C", str(Path.cwd()), *map(str, argv)]
 
     @contextmanager
     def entered(self) -> Iterator[None]:
