@@ -50,7 +50,8 @@ def unmount(target: Path) -> None:
     try:
         call("umount2", bytes(target), _MNT_DETACH | _UMOUNT_NOFOLLOW)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOENT):
+        # One who may not unmount gets EPERM also where there is nothing to unmount.
+        if error.errno not in (errno.EINVAL, errno.ENOENT) and os.path.ismount(target):
             raise
 
 
