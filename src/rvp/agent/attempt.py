@@ -9,6 +9,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from rvp.agent import history
+from rvp.agent.checkpoints.capture import Capture
+from rvp.agent.checkpoints.keeper import NOTHING, Keeper
+from rvp.agent.checkpoints.remote import Remote
+from rvp.agent.checkpoints.restore import restore
 from rvp.agent.gateway import NETWORK_ERRORS, AttemptRoutes, Gateway, RefusedError
 from rvp.agent.images import BlockedImageError, Images
 from rvp.agent.journal import Entry, Journal, Stop
@@ -20,9 +24,10 @@ from rvp.core.hardware import printable
 from rvp.core.leases import Phase
 from rvp.core.lifecycle import Reason, reason_for_exit
 from rvp.core.policy import Policy
-from rvp.host.waiting import alongside, first_of, woken
+from rvp.host.waiting import all_of, alongside, first_of, woken
 from rvp.protocol.link import AbuseKind, AttemptStatus, Order
 from rvp.sandbox.host import SandboxHost
+from rvp.sandbox.ids import IdMap
 from rvp.sandbox.network import JobNetwork
 from rvp.sandbox.record import boot_id
 from rvp.sandbox.sandbox import Sandbox
@@ -53,6 +58,7 @@ class Attempt:
         self._shop = shop
         self._routes = AttemptRoutes(shop.gateway, self.id, entry.assignment.token)
         self._reporter: DestinationReporter | None = None
+        self._began_with: Capture | None = None  # Its /checkpoint, unless an earlier agent started it.
         self._changed = asyncio.Event()  # Its funds or its stop.
         self._released = asyncio.Event()
 
@@ -128,21 +134,33 @@ class Attempt:
             return
         self.entry.image_digest, self.entry.boot_id = image.digest, boot_id()
         policy = await self._shop.admit(self.entry)
-        self.sandbox = await self._shop.host.start(sandbox_spec(assignment, image, policy))
+        self.entry.bandwidth_bps = policy.bandwidth_bps
+        self.sandbox = await self._shop.host.start(sandbox_spec(assignment, image, policy), self._restore)
         self.entry.started = True
         self._shop.news.set()
         log.info("attempt %s of %s started under %s", self.id, assignment.job_id, assignment.isolation)
+
+    async def _restore(self, folder: Path, ids: IdMap) -> None:
+        assignment, self._began_with = self.entry.assignment, NOTHING
+        if assignment.has_checkpoint:
+            self._began_with = await restore(self._checkpoint(), folder, ids, assignment.claim.disk_bytes)
+
+    def _checkpoint(self) -> Remote:
+        return Remote(self._routes, self.entry.bandwidth_bps)
 
     async def _supervise(self, sandbox: Sandbox) -> AttemptStatus:
         if self.entry.boot_id != boot_id():
             # Whatever code it left, it may only have obeyed the shutdown. Its last words still go.
             await self._hand_in(ship_log(sandbox, self._routes))
             return AttemptStatus(self.id, Phase.ENDED, reason=Reason.HOST_LOST, detail="the PC was restarted")
-        watches = [self._enforce(sandbox)]
+        keeper = Keeper(sandbox, self._checkpoint(), self.entry.assignment.claim.disk_bytes, self._began_with)
+        if self.entry.stop and not sandbox.running:
+            keeper.was_warned()
+        watches = [self._enforce(sandbox, keeper)]
         if sandbox.network:
             self._reporter = DestinationReporter(sandbox.network, self._routes)
             watches += [self._reporter.keep_sending(), self._watch_for_abuse(sandbox.network)]
-        await alongside(self._see_out(sandbox), *watches)
+        await alongside(self._see_out(sandbox, keeper), *watches)
         exit_, stop = await sandbox.wait(), self.entry.stop
         return AttemptStatus(
             self.id,
@@ -156,9 +174,9 @@ class Attempt:
             abuse=stop.abuse if stop else None,
         )
 
-    async def _see_out(self, sandbox: Sandbox) -> None:
+    async def _see_out(self, sandbox: Sandbox, keeper: Keeper) -> None:
         """All that the job leaves is with the platform before its end is reported."""
-        await self._hand_in(ship_log(sandbox, self._routes))
+        await all_of(self._hand_in(ship_log(sandbox, self._routes)), keeper.run())
         await sandbox.wait()
         if self._reporter:
             await self._hand_in(self._shop.gateway.persist(self._reporter.send_once))
@@ -169,12 +187,14 @@ class Attempt:
         except RefusedError as error:
             log.warning("the platform refused a part of attempt %s: %s", self.id, error)
 
-    async def _enforce(self, sandbox: Sandbox) -> None:
+    async def _enforce(self, sandbox: Sandbox, keeper: Keeper) -> None:
         """Stops the job when its time or money runs out, or when told. It needs no link for that."""
         entry = self.entry
         while sandbox.running:
             await self._shop.journal.save(entry)
             if stop := entry.stop:
+                if stop.reason is not Reason.ABUSE:
+                    await keeper.before_notice()
                 left_ms = notice_left_ms(stop.reason, stop.at_ms, sandbox.run_ms(), entry.funded_ms)
                 await first_of(sandbox.stop(left_ms / 1000), self._stop_other_than(stop))
                 continue

@@ -46,6 +46,17 @@ async def first_of(*work: Awaitable[object]) -> None:
         task.result()
 
 
+async def all_of(*work: Awaitable[object]) -> None:
+    """Runs all to their ends. The first error is raised as is, once the rest are cancelled and over."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def alongside(main: Awaitable[object], *others: Awaitable[object]) -> None:
     """Runs the others for as long as `main` runs. They may end sooner; an error in any ends them all."""
 

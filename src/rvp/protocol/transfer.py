@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from rvp.core.hardware import Count, Label
+from rvp.core.hardware import Count, Label, Sentence
 from rvp.core.kinds import Stream
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
@@ -13,7 +13,6 @@ MAX_LOG_BATCH_BYTES = 1024 * 1024
 MAX_DESTINATIONS = 4096  # For one attempt.
 MAX_AGE_S = 10**8
 MAX_CHECKPOINT_ENTRIES = 10_000
-MAX_CHECKPOINT_DEPTH = 32
 
 Digest = Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
 Age = Annotated[float, Meta(ge=0, le=MAX_AGE_S)]  # Seconds ago, since a PC's date cannot be trusted.
@@ -97,3 +96,9 @@ class MissingFiles(Struct):
     """Upload these and offer the snapshot again. When there are none, it has been saved."""
 
     digests: list[str]
+
+
+class CheckpointProblem(Struct):
+    """Why /checkpoint was not saved, for the job's history."""
+
+    cause: Sentence

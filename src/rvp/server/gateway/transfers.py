@@ -127,6 +127,15 @@ async def offer_checkpoint(request: web.Request) -> web.Response:
     return packed(transfer.MissingFiles(missing))
 
 
+@routes.post(_ATTEMPT + "/checkpoint/problem")
+async def note_checkpoint_problem(request: web.Request) -> web.Response:
+    platform, attempt = await _attempt(request)
+    problem = await _body(request, transfer.CheckpointProblem)
+    async with platform.begin() as tx:
+        await checkpoints.note_problem(tx, attempt.id, problem.cause)
+    return packed(None)
+
+
 @routes.get(f"{_ATTEMPT}/checkpoint/blobs/{_DIGEST}")
 async def checkpoint_file(request: web.Request) -> web.StreamResponse:
     platform, attempt = await _attempt(request)
@@ -143,6 +152,6 @@ async def upload_checkpoint_file(request: web.Request) -> web.Response:
         request.match_info["digest"],
         request.content_length,
         request.content.iter_chunked(CHUNK_BYTES),
-        lambda tx, size: checkpoints.check_room(tx, attempt, size),
+        lambda tx, size: checkpoints.make_room(tx, attempt, request.match_info["digest"], size),
     )
     return packed(None)

@@ -8,10 +8,11 @@ from sqlalchemy.dialects.postgresql import insert
 
 from rvp.core.errors import InvalidInputError
 from rvp.core.units import format_size
+from rvp.protocol.snapshots import check_entries
 from rvp.protocol.transfer import Snapshot
 from rvp.server.infra.schema import among, total
-from rvp.server.jobs.records import lock_live_attempt
-from rvp.server.jobs.tables import attempts, jobs, tasks
+from rvp.server.jobs.records import lock_live_attempt, note
+from rvp.server.jobs.tables import attempts, job_events, jobs, tasks
 from rvp.server.platform import Record, Transaction
 from rvp.server.refusals import NotFound, TooLarge
 from rvp.server.storage import holdings
@@ -19,6 +20,7 @@ from rvp.server.storage.tables import blobs, checkpoints
 from rvp.server.storage.uploads import LEAST_COUNTED_BYTES
 
 KEPT_FOR = timedelta(days=30)  # After the job's end.
+MAX_PROBLEMS = 5  # In the history, for one attempt.
 
 
 def scope_of(task_id: int) -> str:
@@ -30,16 +32,17 @@ def _waiting_files(task_id: int) -> ColumnElement[bool]:
     return (blobs.c.scope == scope_of(task_id)) & ~holdings.is_held
 
 
+async def _live(tx: Transaction, attempt_id: str) -> Record:
+    if attempt := await lock_live_attempt(tx, attempt_id):
+        return attempt
+    raise NotFound("the attempt has ended")
+
+
 async def offer(tx: Transaction, attempt_id: str, snapshot: Snapshot) -> list[str]:
     """Saves the snapshot, or else returns the digests that must be uploaded first."""
-    if not (attempt := await lock_live_attempt(tx, attempt_id)):
-        raise NotFound("the attempt has ended")
+    attempt = await _live(tx, attempt_id)
+    check_entries(snapshot.entries, attempt.disk_bytes)
     files = [entry for entry in snapshot.entries if entry.kind == "file"]
-    size = sum(entry.size_bytes for entry in files)
-    if size > attempt.disk_bytes:
-        raise TooLarge(f"/checkpoint holds {format_size(size)}, more than the job's disk")
-    if not all(entry.digest for entry in files):
-        raise InvalidInputError("a file in the snapshot has no digest")
     scope, digests = scope_of(attempt.task_id), {str(entry.digest) for entry in files}
     await holdings.expire(tx, _waiting_files(attempt.task_id) & ~among(blobs.c.digest, digests))
     found = await holdings.usable(tx, blobs.c.scope == scope, digests)
@@ -49,12 +52,12 @@ async def offer(tx: Transaction, attempt_id: str, snapshot: Snapshot) -> list[st
     if any(found[str(entry.digest)].size != entry.size_bytes for entry in files):
         raise InvalidInputError("a file in the snapshot has the wrong size")
     await holdings.hold(tx, scope, found.values())
-    await _record(tx, attempt, snapshot, size)
+    await _record(tx, attempt, snapshot, sum(entry.size_bytes for entry in files))
     return []
 
 
 async def _record(tx: Transaction, attempt: Record, snapshot: Snapshot, size: int) -> None:
-    saved_ms = max(min(snapshot.run_ms, attempt.funded_ms), attempt.saved_ms)
+    saved_ms = max(min(snapshot.run_ms, attempt.funded_ms), attempt.saved_ms, 1)
     gained_ms = saved_ms - attempt.saved_ms
     content = {
         "snapshot": msgspec.msgpack.encode(snapshot),
@@ -70,10 +73,26 @@ async def _record(tx: Transaction, attempt: Record, snapshot: Snapshot, size: in
         )
     )
     await tx.run(update(attempts).where(attempts.c.id == attempt.id).values(saved_ms=saved_ms))
+    if not attempt.saved_ms:
+        text = f"Attempt {attempt.number} saved its first checkpoint ({format_size(size)})."
+        await note(tx, attempt.job_id, "checkpoint_saved", text)
 
 
-async def check_room(tx: Transaction, attempt: Record, size: int) -> None:
+async def note_problem(tx: Transaction, attempt_id: str, cause: str) -> None:
+    attempt = await _live(tx, attempt_id)
+    opening = f"Attempt {attempt.number} did not save /checkpoint: "
+    earlier = select(job_events.c.text).where(
+        job_events.c.job_id == attempt.job_id, job_events.c.text.startswith(opening)
+    )
+    told, text = {row.text for row in await tx.all(earlier)}, f"{opening}{cause}."
+    if text not in told and len(told) < MAX_PROBLEMS:
+        await note(tx, attempt.job_id, "checkpoint_failed", text)
+
+
+async def make_room(tx: Transaction, attempt: Record, digest: str, size: int) -> None:
     """Keeps one machine from filling the renter's quota with files that no snapshot names."""
+    # An earlier try that the server's crash cut short would otherwise count for a day.
+    await holdings.expire(tx, _waiting_files(attempt.task_id) & (blobs.c.digest == digest))
     waiting = _waiting_files(attempt.task_id) & (blobs.c.expires_at > tx.now)
     used = await tx.value(select(total(func.greatest(blobs.c.size, LEAST_COUNTED_BYTES))).where(waiting))
     if used + size > 2 * attempt.disk_bytes:

@@ -1,0 +1,1 @@
+"""Saving /checkpoint while a job runs, and restoring it on the next machine."""
