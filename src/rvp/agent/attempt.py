@@ -11,6 +11,7 @@ from pathlib import Path
 from rvp.agent import history
 from rvp.agent.checkpoints.capture import Capture
 from rvp.agent.checkpoints.keeper import NOTHING, Keeper
+from rvp.agent.checkpoints.pace import Pace
 from rvp.agent.checkpoints.remote import Remote
 from rvp.agent.checkpoints.restore import restore
 from rvp.agent.gateway import NETWORK_ERRORS, AttemptRoutes, Gateway, RefusedError
@@ -47,6 +48,7 @@ class Workshop:
     images: Images
     journal: Journal
     news: asyncio.Event
+    pace: Pace
     admit: Callable[[Entry], Awaitable[Policy]]  # Waits until it may start, or raises.
 
 
@@ -57,6 +59,7 @@ class Attempt:
         self.sandbox = sandbox
         self._shop = shop
         self._routes = AttemptRoutes(shop.gateway, self.id, entry.assignment.token)
+        self._checkpoint = Remote(self._routes, shop.pace)
         self._reporter: DestinationReporter | None = None
         self._began_with: Capture | None = None  # Its /checkpoint, unless an earlier agent started it.
         self._changed = asyncio.Event()  # Its funds or its stop.
@@ -134,7 +137,6 @@ class Attempt:
             return
         self.entry.image_digest, self.entry.boot_id = image.digest, boot_id()
         policy = await self._shop.admit(self.entry)
-        self.entry.bandwidth_bps = policy.bandwidth_bps
         self.sandbox = await self._shop.host.start(sandbox_spec(assignment, image, policy), self._restore)
         self.entry.started = True
         self._shop.news.set()
@@ -143,17 +145,14 @@ class Attempt:
     async def _restore(self, folder: Path, ids: IdMap) -> None:
         assignment, self._began_with = self.entry.assignment, NOTHING
         if assignment.has_checkpoint:
-            self._began_with = await restore(self._checkpoint(), folder, ids, assignment.claim.disk_bytes)
-
-    def _checkpoint(self) -> Remote:
-        return Remote(self._routes, self.entry.bandwidth_bps)
+            self._began_with = await restore(self._checkpoint, folder, ids, assignment.claim.disk_bytes)
 
     async def _supervise(self, sandbox: Sandbox) -> AttemptStatus:
         if self.entry.boot_id != boot_id():
             # Whatever code it left, it may only have obeyed the shutdown. Its last words still go.
             await self._hand_in(ship_log(sandbox, self._routes))
             return AttemptStatus(self.id, Phase.ENDED, reason=Reason.HOST_LOST, detail="the PC was restarted")
-        keeper = Keeper(sandbox, self._checkpoint(), self.entry.assignment.claim.disk_bytes, self._began_with)
+        keeper = Keeper(sandbox, self._checkpoint, self.entry.assignment.claim.disk_bytes, self._began_with)
         if self.entry.stop and not sandbox.running:
             keeper.was_warned()
         watches = [self._enforce(sandbox, keeper)]

@@ -30,7 +30,6 @@ class Entry(msgspec.Struct):
     boot_id: str
     accepted_at: datetime
     image_digest: str | None = None
-    bandwidth_bps: int | None = None  # The owner's limit when it started.
     started: bool = False
     stop: Stop | None = None
     result: AttemptStatus | None = None

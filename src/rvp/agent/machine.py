@@ -12,6 +12,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from rvp.agent.attempt import Attempt, Workshop
+from rvp.agent.checkpoints.pace import Pace
 from rvp.agent.gateway import Gateway
 from rvp.agent.hardware import describe
 from rvp.agent.images import Images
@@ -44,8 +45,9 @@ class Machine:
         self.hardware_changed = asyncio.Event()
         self._state = state
         self._saved = msgspec.json.encode(state)
+        pace = Pace(lambda: state.policy.bandwidth_bps)
         self._shop = Workshop(
-            folder, gateway, host, images, Journal(folder / "attempts"), self.news, self._admit
+            folder, gateway, host, images, Journal(folder / "attempts"), self.news, pace, self._admit
         )
         self._attempts: dict[str, Attempt] = {}  # Oldest first.
         self._runs: dict[asyncio.Task[None], Attempt] = {}  # Also of released attempts, until they are gone.

@@ -16,9 +16,12 @@ class AtNotice:
     unfinished: list[bytes]  # Open for writing.
     quiet: bool  # It had not just changed.
 
-    def abandoned(self, now: Listing) -> list[bytes]:
-        """The unfinished files that the job has not touched since."""
-        return [path for path in self.unfinished if now.get(path) == self.listing[path]]
+    def torn(self, now: Listing) -> list[bytes]:
+        """The unfinished files that the job cannot be seen to have finished."""
+        if self.quiet:
+            return [path for path in self.unfinished if now.get(path) == self.listing[path]]
+        # A handler that only exits cuts a write short, and the file's last bytes make it look tended to.
+        return self.still_there(now)
 
     def still_there(self, now: Listing) -> list[bytes]:
         """The unfinished files that the job has not renamed or removed since."""
@@ -35,7 +38,4 @@ def left_whole(exit_: Exit, stop_signal: int, notice: AtNotice | None, now: List
             # Death can tear only a write begun just as the signal came, which a busy job may well have.
             return notice.quiet or unchanged
         return notice.quiet and unchanged
-    if notice is None:
-        return True
-    # A handler that only exits cuts a write short, and the file's last bytes make it look tended to.
-    return not (notice.abandoned(now) if notice.quiet else notice.still_there(now))
+    return not (notice and notice.torn(now))

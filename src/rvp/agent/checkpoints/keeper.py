@@ -167,8 +167,8 @@ class Keeper:
 
     async def _job_outlives(self, capture: Capture) -> bool:
         await asyncio.sleep(SURVIVAL_S)
-        abandoned = self._at_notice and self._at_notice.abandoned(capture.listing)
-        return self._sandbox.running and not self._sandbox.doomed and not abandoned
+        torn = self._at_notice and self._at_notice.torn(capture.listing)
+        return self._sandbox.running and not self._sandbox.doomed and not torn
 
     async def _take(self, listing: Listing, room_bytes: int) -> Capture:
         if len(listing) == 1:

@@ -2,22 +2,33 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from rvp.agent.checkpoints.content import CHUNK_BYTES
+
+LEAST_CHUNK_BYTES = 1024
+CHUNKS_A_SECOND = 20  # Under a limit: larger bursts would queue in front of the heartbeats.
 
 
 class Pace:
-    """Keeps transfers that run side by side under one rate."""
+    """Keeps transfers that run side by side under the owner's limit, as it stands at each moment."""
 
-    def __init__(self, bandwidth_bps: int | None) -> None:
+    def __init__(self, bandwidth_bps: Callable[[], int | None]) -> None:
         self._bandwidth_bps = bandwidth_bps
         self._free_at = 0.0
 
+    @property
+    def chunk_bytes(self) -> int:
+        if bandwidth_bps := self._bandwidth_bps():
+            return min(max(bandwidth_bps // 8 // CHUNKS_A_SECOND, LEAST_CHUNK_BYTES), CHUNK_BYTES)
+        return CHUNK_BYTES
+
     async def take(self, size_bytes: int) -> None:
-        if self._bandwidth_bps:
+        if bandwidth_bps := self._bandwidth_bps():
             now = time.monotonic()
             turn = max(self._free_at, now)
-            self._free_at = turn + 8 * size_bytes / self._bandwidth_bps
+            self._free_at = turn + 8 * size_bytes / bandwidth_bps
             await asyncio.sleep(turn - now)
 
 

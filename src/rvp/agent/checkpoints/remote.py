@@ -9,7 +9,6 @@ from typing import TypeVar
 import msgspec
 
 from rvp.agent.checkpoints.capture import Capture, Reader
-from rvp.agent.checkpoints.content import CHUNK_BYTES
 from rvp.agent.checkpoints.pace import Pace, Stopwatch
 from rvp.agent.checkpoints.rules import UnsettledError
 from rvp.agent.gateway import NETWORK_ERRORS, AttemptRoutes, RefusedError
@@ -47,8 +46,8 @@ class _Body:
         self._size_bytes = size_bytes
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        for offset in range(0, self._size_bytes, CHUNK_BYTES):
-            wanted = min(CHUNK_BYTES, self._size_bytes - offset)
+        offset = 0
+        while wanted := min(self._pace.chunk_bytes, self._size_bytes - offset):
             try:
                 chunk = await to_the_end(asyncio.to_thread(os.pread, self._descriptor, wanted, offset))
             except OSError:
@@ -58,12 +57,13 @@ class _Body:
                 raise EOFError
             await self._pace.take(len(chunk))
             yield chunk
+            offset += len(chunk)
 
 
 class Remote:
-    def __init__(self, routes: AttemptRoutes, bandwidth_bps: int | None) -> None:
+    def __init__(self, routes: AttemptRoutes, pace: Pace) -> None:
         self.uploading = Stopwatch()  # Without the waits for the line to come back.
-        self._pace = Pace(bandwidth_bps)
+        self._pace = pace
         self._gateway = routes.gateway
         self._routes = routes
         self._path = routes.path + "/checkpoint"
@@ -83,7 +83,7 @@ class Remote:
             headers = {"Range": f"bytes={offset}-"} if offset else {}
             path = f"{self._path}/blobs/{digest}"
             async with self._gateway.request("GET", path, self._routes.token, headers=headers) as response:
-                async for chunk in response.content.iter_chunked(CHUNK_BYTES):
+                while chunk := await response.content.read(self._pace.chunk_bytes):
                     await receive(chunk)
                     offset += len(chunk)
                     await self._pace.take(len(chunk))
