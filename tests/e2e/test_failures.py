@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.netlab import HOME, INTERNET, NetLab
-from tests.support.platform import SMALL, joined_agent, running_dev, running_server, until
+from tests.support.platform import SMALL, joined_agent, running_dev, running_server, running_under, until
 
 LINES = [str(number) for number in range(1, 101)]
 COUNT = "for i in $(seq 100); do echo $i; sleep 0.1; done"
@@ -117,11 +117,6 @@ def test_a_job_that_ends_while_its_agent_is_down_keeps_its_result(whole_fleet, b
     dev.restart_agent(machine)
 
     assert_ran_once(dev, job, exit_code=7)
-
-
-def running_under(folder):
-    """The sandboxes of the agent in `folder` whose jobs have not ended."""
-    return [home for home in Path(folder).glob("sandbox/sandboxes/*") if not (home / "exit").exists()]
 
 
 def test_an_owner_who_stops_the_agent_hands_the_job_back_at_once(whole_fleet, busybox):

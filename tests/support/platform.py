@@ -203,6 +203,11 @@ class Dev(Access):
         return self.daemon.stop()
 
 
+def running_under(folder):
+    """The sandboxes of the agent in `folder` whose jobs have not ended."""
+    return [home for home in Path(folder).glob("sandbox/sandboxes/*") if not (home / "exit").exists()]
+
+
 def has_ended(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
