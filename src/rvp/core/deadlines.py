@@ -31,10 +31,3 @@ def deadline(*, timeout_ms: int, funded_ms: int) -> Deadline:
 def notice_left_ms(reason: Reason, warned_ms: int, run_ms: int, funded_ms: int) -> int:
     """How long until SIGKILL. Abuse gets no notice, and none runs past the paid time."""
     return 0 if reason is Reason.ABUSE else max(min(warned_ms + NOTICE_MS, funded_ms) - run_ms, 0)
-
-
-def reason_out_of_funds(*, next_increment: int, available: int, budget_left: int | None) -> Reason:
-    """Names why an attempt reached the end of its hold. If money was there, the top-up did not reach it."""
-    if budget_left is not None and budget_left < next_increment:
-        return Reason.BUDGET_EXHAUSTED
-    return Reason.FUNDS_EXHAUSTED if available < next_increment else Reason.EVICTED

@@ -1,14 +1,14 @@
 """Holding and charging for attempts. Every function here needs the renter's balance to be locked."""
 
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from sqlalchemy import select, update
 
 from rvp.core import metering
-from rvp.core.deadlines import funding_limit_ms, reason_out_of_funds
+from rvp.core.deadlines import funding_limit_ms
+from rvp.core.funding import Purse, next_top_up, reason_out_of_funds
 from rvp.core.lifecycle import Reason
-from rvp.core.metering import TOP_UP_BELOW_MS, Increment, cost_of
+from rvp.core.metering import Increment, cost_of
 from rvp.core.placement.fair_share import decayed
 from rvp.server.billing.ledger import Book, Entry, lock_balance, post
 from rvp.server.billing.tables import balances, holds
@@ -17,26 +17,12 @@ from rvp.server.infra.schema import total
 from rvp.server.jobs.tables import attempts, jobs
 from rvp.server.platform import Record, Transaction
 
-TOP_UP_RETRY = timedelta(seconds=5)
-
 held_for_job = (
     select(total(holds.c.amount))
     .where(holds.c.job_id == jobs.c.id, holds.c.resolved_at.is_(None))
     .scalar_subquery()
 )
 budget_left = (jobs.c.budget - jobs.c.charged - held_for_job).label("budget_left")
-
-
-@dataclass(frozen=True)
-class Purse:
-    """What a job could still have held for it."""
-
-    available: int
-    budget_left: int | None
-
-    @property
-    def spendable(self) -> int:
-        return self.available if self.budget_left is None else min(self.available, self.budget_left)
 
 
 async def _purse(tx: Transaction, job_id: str) -> tuple[Purse, Record]:
@@ -47,12 +33,6 @@ async def _purse(tx: Transaction, job_id: str) -> tuple[Purse, Record]:
         .where(jobs.c.id == job_id)
     )
     return Purse(job.available, job.budget_left), job
-
-
-def next_top_up(now: datetime, *, funded_ms: int, confirmed_ms: int, timeout_ms: int) -> datetime | None:
-    if funded_ms >= funding_limit_ms(timeout_ms):
-        return None
-    return now + max(timedelta(milliseconds=funded_ms - confirmed_ms - TOP_UP_BELOW_MS), TOP_UP_RETRY)
 
 
 async def top_up(tx: Transaction, attempt: Record) -> None:
@@ -88,10 +68,8 @@ async def top_up(tx: Transaction, attempt: Record) -> None:
 
 async def why_out_of_funds(tx: Transaction, attempt: Record) -> Reason:
     purse, job = await _purse(tx, attempt.job_id)
-    further_ms = attempt.funded_ms + Increment(job.increment).ms
-    next_increment = cost_of(attempt.price, further_ms) - cost_of(attempt.price, attempt.funded_ms)
     return reason_out_of_funds(
-        next_increment=next_increment, available=purse.available, budget_left=purse.budget_left
+        purse, price_per_hour=attempt.price, funded_ms=attempt.funded_ms, increment=Increment(job.increment)
     )
 
 

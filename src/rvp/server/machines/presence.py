@@ -1,14 +1,15 @@
 """Machines coming and going. A link's id fences each write, so an old link cannot undo a newer one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import asdict, dataclass
+from datetime import datetime
 
 import msgspec
 from sqlalchemy import bindparam, select, update
 
+from rvp.core.attendance import Attendance, after_absence
 from rvp.core.hours import working_hours
-from rvp.core.leases import JUST_SILENT, RETURN_TIME
+from rvp.core.leases import JUST_SILENT
 from rvp.protocol.link import Hello, Telemetry
 from rvp.server.abuse.traces import record_address
 from rvp.server.bad_rows import skipping
@@ -34,7 +35,7 @@ class Sighting:
 
 
 async def connect(tx: Transaction, hello: Hello, link_id: str, address: str, latency_ms: float) -> bool:
-    """False if the machine was revoked meanwhile. A short absence does not end its time online."""
+    """False if the machine was revoked meanwhile."""
     (machine,) = await lock_machines(tx, machines.c.id == hello.machine_id)
     if machine.revoked_at:
         return False
@@ -53,17 +54,12 @@ async def connect(tx: Transaction, hello: Hello, link_id: str, address: str, lat
             excused=False,
         )
     )
-    absence = tx.now - machine.last_seen_at if machine.last_seen_at and not machine.link_id else timedelta()
-    if absence > RETURN_TIME and machine.excused and not machine.leaving:
-        # The platform was away, not the machine. Its time online goes on, or its rating would fall.
-        this_machine = this_machine.values(online_since=machine.online_since + absence)
-    elif absence > RETURN_TIME:
-        this_machine = this_machine.values(
-            online_since=tx.now,
-            online_s=machine.online_s
-            + max(int((machine.last_seen_at - machine.online_since).total_seconds()), 0),
-            losses=machine.losses + (not machine.excused),
+    if machine.last_seen_at and not machine.link_id:
+        before = Attendance(machine.online_since, machine.online_s, machine.losses)
+        after = after_absence(
+            before, machine.last_seen_at, tx.now, excused=machine.excused, gave_notice=machine.leaving
         )
+        this_machine = this_machine.values(**asdict(after))
     await tx.run(this_machine)
     await evict_unwelcome(tx, machine.id, hello.hardware, policy_of(machine))
     await record_address(tx, (attempts.c.machine_id == machine.id) & is_live, address)

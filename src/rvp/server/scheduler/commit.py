@@ -9,6 +9,7 @@ from sqlalchemy import bindparam, insert, select, update
 
 from rvp.core import metering
 from rvp.core.deadlines import funding_limit_ms
+from rvp.core.funding import Purse, next_top_up, reason_never_funded
 from rvp.core.leases import Phase
 from rvp.core.lifecycle import Reason, State
 from rvp.core.metering import Increment, cost_of
@@ -16,7 +17,7 @@ from rvp.core.placement.facts import Placement
 from rvp.core.policy import Claim
 from rvp.core.units import to_ms
 from rvp.protocol.link import MAX_ATTEMPTS
-from rvp.server.billing.charges import Purse, budget_left, next_top_up
+from rvp.server.billing.charges import budget_left
 from rvp.server.billing.ledger import lock_balances, money_text
 from rvp.server.billing.tables import balances, holds
 from rvp.server.infra.bus import job_topic, machine_topic
@@ -106,9 +107,12 @@ def _funded_ms(proposal: Placement, task: Record, spendable: int, timeout_ms: in
 
 
 def _hopeless(proposal: Placement, task: Record, funds: int) -> Reason | None:
-    if task.budget_left is not None and not _funded_ms(proposal, task, task.budget_left, 0):
-        return Reason.BUDGET_EXHAUSTED
-    return None if _funded_ms(proposal, task, funds, 0) else Reason.FUNDS_EXHAUSTED
+    return reason_never_funded(
+        Purse(funds, task.budget_left),
+        price_per_hour=proposal.price_micros,
+        earlier_ms=task.billed_ms,
+        increment=Increment(task.increment),
+    )
 
 
 def _add(

@@ -1,0 +1,46 @@
+"""The server's rules for keeping an attempt paid for, and for naming why it could not be."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from rvp.core.deadlines import funding_limit_ms
+from rvp.core.lifecycle import Reason
+from rvp.core.metering import TOP_UP_BELOW_MS, Increment, cost_of
+
+TOP_UP_RETRY = timedelta(seconds=5)
+
+
+@dataclass(frozen=True)
+class Purse:
+    """What a job could still have held for it."""
+
+    available: int
+    budget_left: int | None
+
+    @property
+    def spendable(self) -> int:
+        return self.available if self.budget_left is None else min(self.available, self.budget_left)
+
+    def lacks(self, amount: int) -> Reason | None:
+        if self.budget_left is not None and self.budget_left < amount:
+            return Reason.BUDGET_EXHAUSTED
+        return Reason.FUNDS_EXHAUSTED if self.available < amount else None
+
+
+def next_top_up(now: datetime, *, funded_ms: int, confirmed_ms: int, timeout_ms: int) -> datetime | None:
+    if funded_ms >= funding_limit_ms(timeout_ms):
+        return None
+    return now + max(timedelta(milliseconds=funded_ms - confirmed_ms - TOP_UP_BELOW_MS), TOP_UP_RETRY)
+
+
+def reason_never_funded(
+    purse: Purse, *, price_per_hour: int, earlier_ms: int, increment: Increment
+) -> Reason | None:
+    """Why a task that got no hold should not wait for one. `purse` counts what other jobs hold as its own."""
+    return purse.lacks(cost_of(price_per_hour, increment.round_up(earlier_ms + 1) - earlier_ms))
+
+
+def reason_out_of_funds(purse: Purse, *, price_per_hour: int, funded_ms: int, increment: Increment) -> Reason:
+    """Names why an attempt reached the end of its hold. If money was there, the top-up did not reach it."""
+    next_increment = cost_of(price_per_hour, funded_ms + increment.ms) - cost_of(price_per_hour, funded_ms)
+    return purse.lacks(next_increment) or Reason.EVICTED
