@@ -15,6 +15,11 @@ from rvp.server.infra.keys import Keys
 from rvp.server.settings import Settings
 
 Record = Row[*tuple[Any, ...]]
+Clock = Callable[[], datetime]
+
+
+def system_clock() -> datetime:
+    return datetime.now(UTC)
 
 
 @dataclass
@@ -23,8 +28,8 @@ class Platform:
     engine: AsyncEngine
     blobs: BlobStore
     keys: Keys
+    clock: Clock
     bus: Bus = field(default_factory=Bus)
-    clock: Callable[[], datetime] = lambda: datetime.now(UTC)
 
     @asynccontextmanager
     async def begin(self) -> AsyncIterator["Transaction"]:

@@ -25,8 +25,8 @@ from rvp.server.gateway.app import create_gateway
 from rvp.server.gateway.pending import FLUSH_EVERY_S, Pending
 from rvp.server.infra import tls
 from rvp.server.machines.presence import disconnect_all
-from rvp.server.platform import Platform
-from rvp.server.scheduler.loop import Scheduler
+from rvp.server.platform import Clock, Platform, system_clock
+from rvp.server.scheduler.loop import TICK_S, Scheduler
 from rvp.server.scheduler.sweeper import SWEEP_EVERY_S, Sweeper
 from rvp.server.settings import Settings
 from rvp.server.startup import open_platform
@@ -37,6 +37,9 @@ log = logging.getLogger(__name__)
 HOUR_S = 3600
 SHUTDOWN_S = 5
 BACKLOG = 4096
+
+Step = Callable[[], Awaitable[object]]
+Pace = Callable[[Step, float, asyncio.Event | None], Awaitable[None]]  # As `repeat`.
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,9 @@ async def _forget_old(platform: Platform) -> None:
 
 
 @asynccontextmanager
-async def _in_background(*work: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+async def _in_background(*work: Awaitable[None]) -> AsyncIterator[None]:
     """Each is a `repeat` loop, which logs its own failures and goes on."""
-    tasks = [asyncio.ensure_future(start()) for start in work]
+    tasks = [asyncio.ensure_future(loop) for loop in work]
     try:
         yield
     finally:
@@ -142,13 +145,16 @@ async def _api(
 
 
 @asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Running]:
+async def serve(
+    settings: Settings, *, clock: Clock = system_clock, pace: Pace = repeat
+) -> AsyncIterator[Running]:
+    """`pace` decides when each background step runs."""
     async with AsyncExitStack() as stack:
         api_listener = stack.enter_context(_listen(settings.host, settings.port, "--port"))
         agent_listener = stack.enter_context(_listen(settings.host, settings.gateway_port, "--gateway-port"))
         ports = {"port": api_listener.getsockname()[1], "gateway_port": agent_listener.getsockname()[1]}
         settings = settings.model_copy(update=ports)
-        platform = await stack.enter_async_context(open_platform(settings))
+        platform = await stack.enter_async_context(open_platform(settings, clock=clock))
         web_context, ca_file = tls.server_context(), None
         await _renew_certificate(platform, web_context)
         if not settings.tls_cert:
@@ -160,13 +166,13 @@ async def serve(settings: Settings) -> AsyncIterator[Running]:
         await stack.enter_async_context(_gateway(platform, pending, agent_listener))
         await stack.enter_async_context(
             _in_background(
-                scheduler.run,
-                partial(repeat, pending.flush, FLUSH_EVERY_S, pending.urgent),
-                partial(repeat, Sweeper(platform).expire_leases, SWEEP_EVERY_S),
-                partial(repeat, partial(upkeep.keep_funded, platform), upkeep.EVERY_S),
-                partial(repeat, partial(holdings.collect, platform), 60),
-                partial(repeat, partial(_forget_old, platform), HOUR_S),
-                partial(repeat, partial(_renew_certificate, platform, web_context), HOUR_S),
+                pace(pending.flush, FLUSH_EVERY_S, pending.urgent),
+                pace(Sweeper(platform).expire_leases, SWEEP_EVERY_S, None),
+                pace(partial(upkeep.keep_funded, platform), upkeep.EVERY_S, None),
+                pace(stack.enter_context(scheduler.listening()), TICK_S, scheduler.wake),
+                pace(partial(_forget_old, platform), HOUR_S, None),
+                pace(partial(holdings.collect, platform), 60, None),
+                pace(partial(_renew_certificate, platform, web_context), HOUR_S, None),
             )
         )
         await stack.enter_async_context(_api(platform, scheduler, api_listener, web_context))

@@ -19,7 +19,7 @@ from rvp.server.infra.keys import Keys
 from rvp.server.infra.postgres import embedded_postgres, embedded_url
 from rvp.server.infra.sole_server import sole_server
 from rvp.server.infra.tables import facts
-from rvp.server.platform import Platform, Transaction
+from rvp.server.platform import Clock, Platform, Transaction, system_clock
 from rvp.server.settings import Settings
 
 
@@ -34,7 +34,9 @@ async def _check_keys(tx: Transaction) -> None:
 
 
 @asynccontextmanager
-async def open_platform(settings: Settings, *, beside_server: bool = False) -> AsyncIterator[Platform]:
+async def open_platform(
+    settings: Settings, *, beside_server: bool = False, clock: Clock = system_clock
+) -> AsyncIterator[Platform]:
     """With `beside_server`, a server that is running on the folder is joined rather than refused."""
     folder = settings.data_dir
     url = external_url(settings.database_url) if settings.database_url else None
@@ -52,7 +54,7 @@ async def open_platform(settings: Settings, *, beside_server: bool = False) -> A
             blobs.prepare()
             url = url or await stack.enter_async_context(embedded_postgres(folder / "postgres"))
         engine = await stack.enter_async_context(open_database(url))
-        platform = Platform(settings, engine, blobs, Keys.open(folder / "keys"))
+        platform = Platform(settings, engine, blobs, Keys.open(folder / "keys"), clock)
         async with platform.begin() as tx:
             await _check_keys(tx)
             await check_currency(tx)

@@ -1,13 +1,13 @@
 """The scheduler: woken by a submit or a change in the fleet, it plans from memory and commits the plan."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from itertools import islice
 
 from rvp.core.placement.facts import Placement
 from rvp.core.placement.planner import plan
-from rvp.host.waiting import repeat
 from rvp.server.bad_rows import skipping
 from rvp.server.infra.bus import FLEET, QUEUE, Mailbox
 from rvp.server.infra.database import is_passing
@@ -28,10 +28,13 @@ class Scheduler:
         self._platform = platform
         self._backlog = Backlog()
         self._loaded_at: datetime | None = None
+        self.wake = asyncio.Event()
 
-    async def run(self) -> None:
-        wake, bus = asyncio.Event(), self._platform.bus
-        with bus.subscribe(FLEET, wake) as fleet, bus.subscribe(QUEUE, wake) as queue:
+    @contextmanager
+    def listening(self) -> Iterator[Callable[[], Awaitable[None]]]:
+        """Gives the step that makes one pass. It is due when `wake` is set, and every `TICK_S`."""
+        bus = self._platform.bus
+        with bus.subscribe(FLEET, self.wake) as fleet, bus.subscribe(QUEUE, self.wake) as queue:
 
             async def scheduling() -> None:
                 try:
@@ -40,7 +43,7 @@ class Scheduler:
                     self._loaded_at = None  # The hints are spent, and the copies may be half updated.
                     raise
 
-            await repeat(scheduling, TICK_S, wake)
+            yield scheduling
 
     async def _pass(self, fleet: Mailbox, queue: Mailbox) -> None:
         now = self._platform.clock()
