@@ -7,6 +7,7 @@ from datetime import datetime
 
 from aiohttp import WSMsgType
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from msgspec.structs import replace
 
 from rvp.core.hardware import Gpu, Hardware
 from rvp.core.kinds import Isolation, Stream
@@ -18,6 +19,7 @@ from rvp.protocol.enrolment import parse_join_token
 from tests.server.people import exchange
 
 WHOLE_MACHINE = {"cpus": "100%", "memory": "100%", "disk": "100%"}
+PC = Hardware("amd64", "Test CPU", 4, 64 * GIB, 1000 * GIB, tiers=(Isolation.GVISOR,), guards_network=True)
 
 
 def card(index, name="NVIDIA GeForce RTX 4090", memory_bytes=24 * GIB):
@@ -79,12 +81,11 @@ class Held:
 
 
 class Agent:
-    def __init__(self, site, owner, cores=4, memory_bytes=64 * GIB, tiers=(Isolation.GVISOR,), **more):
+    def __init__(self, site, owner, takes_to=Phase.RUNNING, **hardware):
         self.site, self.owner, self.key = site, owner, Ed25519PrivateKey.generate()
-        more = {"guards_network": True, **more}
-        self.hardware = Hardware("amd64", "Test CPU", cores, memory_bytes, 1000 * GIB, tiers=tiers, **more)
+        self.hardware = replace(PC, **hardware)
         self.telemetry = link.Telemetry()
-        self.takes_to = Phase.RUNNING  # How far a new attempt goes by itself.
+        self.takes_to = takes_to  # How far a new attempt goes by itself.
         self.silent = self.leaving = self.has_news = False
         self.held = {}  # By attempt, oldest first.
         self.socket = self._reader = None

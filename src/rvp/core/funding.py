@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from rvp.core.deadlines import funding_limit_ms
+from rvp.core.deadlines import NOTICE_MS, funding_limit_ms
 from rvp.core.lifecycle import Reason
 from rvp.core.metering import TOP_UP_BELOW_MS, Increment, cost_of
 
@@ -38,6 +38,11 @@ def reason_never_funded(
 ) -> Reason | None:
     """Why a task that got no hold should not wait for one. `purse` counts what other jobs hold as its own."""
     return purse.lacks(cost_of(price_per_hour, increment.round_up(earlier_ms + 1) - earlier_ms))
+
+
+def missed_top_up(*, funded_ms: int, run_ms: int) -> bool:
+    """For an attempt that stopped for want of funds: it did so with time still held for it."""
+    return funded_ms - run_ms > 2 * NOTICE_MS
 
 
 def reason_out_of_funds(purse: Purse, *, price_per_hour: int, funded_ms: int, increment: Increment) -> Reason:

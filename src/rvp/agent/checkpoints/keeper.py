@@ -98,7 +98,9 @@ class Keeper:
             with suppress(RvpError, OSError):
                 listing = self._reader.look()
                 unfinished = list(being_written(self._sandbox.checkpoint, listing))
-                return AtNotice(listing, unfinished, _is_quiet(listing))
+                # The times of a young job's folder are those of its making.
+                untouched = not has_content(listing) or is_same(listing, self._saved_listing)
+                return AtNotice(listing, unfinished, untouched or _is_quiet(listing))
         return None
 
     async def _see_end(self) -> None:

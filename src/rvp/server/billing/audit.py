@@ -15,7 +15,7 @@ from rvp.server.platform import Transaction
 
 MAX_EACH = 100
 
-_COST = "ceil(a.price::numeric * a.{} / 3600000)"
+_COST = "div(a.price::numeric * a.{} + 3599999, 3600000)"  # `/` keeps only 16 digits.
 _BILLED, _FUNDED = _COST.format("billed_ms"), _COST.format("funded_ms")
 _JOURNAL = "transfers t JOIN entries e ON e.transfer_id = t.id"
 
@@ -52,7 +52,7 @@ _CHECKS = {
                    sum(amount) FILTER (WHERE book = 'earnings') AS earned
             FROM {_JOURNAL} GROUP BY 1) j ON j.attempt_id = a.id
         WHERE coalesce(charged, 0) <> {_BILLED}
-           OR coalesce(earned, 0) <> {_BILLED} - floor({_BILLED} * a.fee_bp / 10000)""",
+           OR coalesce(earned, 0) <> {_BILLED} - div({_BILLED} * a.fee_bp, 10000)""",
     "the cost of job {} differs from the journal": f"""
         SELECT id FROM jobs LEFT JOIN (
             SELECT job_id, -sum(amount) AS paid FROM {_JOURNAL} WHERE book = 'funds' GROUP BY 1

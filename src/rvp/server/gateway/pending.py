@@ -30,21 +30,22 @@ class Pending:
         await self._write(self.departures, lambda tx, batch: presence.disconnect(tx, [*batch.values()]))
 
     async def _write(
-        self, waiting: dict[str, T], store: Callable[[Transaction, dict[str, T]], Awaitable[None]]
+        self, waiting: dict[str, T], store: Callable[[Transaction, dict[str, T]], Awaitable[set[str] | None]]
     ) -> None:
-        """An entry stays until it is stored, so nothing is lost while the database is away."""
+        """An entry stays until it is stored. `store` returns the keys that it had to leave for later."""
         if not (batch := dict(waiting)):
             return
+        later: set[str] = set()
         try:
             async with self._platform.begin() as tx:
-                await store(tx, batch)
+                later = await store(tx, batch) or set()
         except Exception as error:
             if is_passing(error):
                 raise
             for key, value in batch.items():
                 with skipping(f"the heartbeat of {key}"):
                     async with self._platform.begin() as tx:
-                        await store(tx, {key: value})
+                        later |= await store(tx, {key: value}) or set()
         for key, value in batch.items():
-            if waiting.get(key) is value:
+            if key not in later and waiting.get(key) is value:
                 del waiting[key]

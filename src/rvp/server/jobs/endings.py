@@ -7,6 +7,7 @@ from datetime import timedelta
 from sqlalchemy import select, update
 
 from rvp.core import conduct
+from rvp.core.funding import missed_top_up
 from rvp.core.leases import Phase
 from rvp.core.lifecycle import Outcome, Reason, State, accepted_reason, after_attempt
 from rvp.core.units import format_duration
@@ -45,14 +46,18 @@ async def _lock(tx: Transaction, attempt_id: str) -> _Locked | None:
 
 async def end_as_reported(tx: Transaction, status: AttemptStatus, heard: Heard) -> None:
     """Does nothing if the attempt has already ended, so a late or repeated result is refused."""
-    if not (locked := await _lock(tx, status.id)):
+    locked = await _lock(tx, status.id)
+    if not locked or locked.machines[locked.attempt.machine_id].revoked_at:
         return
+    if status.reason is Reason.IMAGE_UNAVAILABLE:
+        heard = replace(heard, run_ms=0)  # Without an image nothing ran.
     this_attempt = update(attempts).where(attempts.c.id == status.id)
     attempt = await tx.one(this_attempt.values(confirmed(locked.attempt, heard)).returning(attempts))
     asked = attempt.stop_reason and Reason(attempt.stop_reason)
     reason = accepted_reason(status.reason, status.exit_code, asked=asked)
     if reason is Reason.FUNDS_EXHAUSTED:
-        reason = asked or await charges.why_out_of_funds(tx, attempt)
+        missed = missed_top_up(funded_ms=attempt.funded_ms, run_ms=status.run_ms)
+        reason = asked or (Reason.EVICTED if missed else await charges.why_out_of_funds(tx, attempt))
     if reason is Reason.ABUSE and status.abuse:
         await open_case(tx, attempt.id, status.abuse, status.detail or "")
     await _end(tx, replace(locked, attempt=attempt), reason, status)
@@ -61,7 +66,7 @@ async def end_as_reported(tx: Transaction, status: AttemptStatus, heard: Heard) 
 async def end_unreported(
     tx: Transaction, attempt_id: str, judge: Callable[[Record, Record], Reason | None]
 ) -> None:
-    """Ends an attempt at its last confirmation, if `judge(attempt, machine)` names a reason under the lock."""
+    """Ends an attempt at its last confirmation, if `judge(attempt, machine)`, under the lock, says why."""
     locked = await _lock(tx, attempt_id)
     if locked and (reason := judge(locked.attempt, locked.machines[locked.attempt.machine_id])):
         await _end(tx, locked, reason, AttemptStatus(attempt_id, Phase.ENDED))

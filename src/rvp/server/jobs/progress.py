@@ -30,14 +30,17 @@ def confirmed(attempt: Record, heard: Heard) -> dict[str, Any]:
     return {"heard_at": lease.heard_at, "meter_from": lease.meter_from, "confirmed_ms": lease.confirmed_ms}
 
 
-async def confirm_batch(tx: Transaction, heard: Mapping[str, Heard]) -> None:
-    """Heartbeats of many attempts at once. One that is locked is skipped: its next heartbeat says more."""
+async def confirm_batch(tx: Transaction, heard: Mapping[str, Heard]) -> set[str]:
+    """Heartbeats of many attempts at once. Returns those that were locked, to be tried again."""
     live = select(attempts).where(among(attempts.c.id, heard), is_live)
     rows = await tx.all(live.with_for_update(key_share=True, skip_locked=True))
     await tx.run_many(
         update(attempts).where(attempts.c.id == bindparam("which")),
         [{"which": row.id, **confirmed(row, heard[row.id])} for row in rows],
     )
+    if not (left := heard.keys() - {row.id for row in rows}):
+        return set()
+    return {row.id for row in await tx.all(select(attempts.c.id).where(among(attempts.c.id, left), is_live))}
 
 
 async def advance(tx: Transaction, attempt_id: str, account_id: str, heard: Heard) -> None:

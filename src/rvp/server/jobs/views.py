@@ -22,7 +22,7 @@ def _over_live_attempts(amount: Any) -> Any:
 
 
 def _cost(run_ms: Any) -> Any:
-    return func.ceil(attempts.c.price.cast(Numeric) * run_ms / HOUR_MS)
+    return func.div(attempts.c.price.cast(Numeric) * run_ms + (HOUR_MS - 1), HOUR_MS)
 
 
 _JOBS = select(

@@ -1,5 +1,6 @@
 """The scheduler's copy of the queued tasks, and of what each one's renter has been told about its wait."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
@@ -9,6 +10,7 @@ from sqlalchemy import bindparam, func, select, update
 from rvp.core.lifecycle import State
 from rvp.core.placement.facts import Download, QueuedTask, Shape, Standing
 from rvp.core.placement.fair_share import decayed
+from rvp.core.pricing import least_price
 from rvp.server.accounts.tables import accounts
 from rvp.server.accounts.users import QUOTA_COLUMNS, quota_of
 from rvp.server.bad_rows import skipping
@@ -38,6 +40,7 @@ _QUEUED = (
 class Entry:
     task: QueuedTask
     job_id: str
+    least_price: int
     not_before: datetime
     told: Mapping[str, int] | None
     told_at: datetime | None = None
@@ -68,17 +71,28 @@ class Backlog:
             if job_ids is None
             else {key: old for key, old in self.entries.items() if old.job_id not in job_ids}
         )
-        shapes: dict[Shape, Shape] = {}  # Planning is faster when equal shapes are one object.
+        shapes: dict[Shape, tuple[Shape, int]] = {}  # Planning is faster when equal shapes are one object.
         for row in rows:
             with skipping(f"job {row.id}"):
-                shape = _shape(row)
-                shape = shapes.setdefault(shape, shape)
+                if (shape := _shape(row)) not in shapes:
+                    shapes[shape] = shape, least_price(tx.settings.prices, shape)
+                shape, price = shapes[shape]
                 task = QueuedTask(row.task_id, row.account_id, shape, row.queued_at, frozenset(row.avoid))
-                kept[task.id] = Entry(task, row.id, row.not_before, row.waiting)
+                kept[task.id] = Entry(task, row.id, price, row.not_before, row.waiting)
         self.entries = kept
 
     def ready(self, now: datetime) -> list[QueuedTask]:
         return [entry.task for entry in self.entries.values() if entry.not_before <= now]
+
+    def defer_unfunded(self, task_ids: Collection[int], until: datetime) -> None:
+        """With each, its account's tasks that cost no less, or they would take turns to block a machine."""
+        too_dear: dict[str, int] = {}
+        for entry in map(self.entries.__getitem__, task_ids):
+            account_id = entry.task.account_id
+            too_dear[account_id] = min(entry.least_price, too_dear.get(account_id, entry.least_price))
+        for entry in self.entries.values():
+            if entry.least_price >= too_dear.get(entry.task.account_id, math.inf):
+                entry.not_before = max(entry.not_before, until)
 
     def untold(self, waiting: Mapping[int, Mapping[str, int]], now: datetime) -> dict[int, Mapping[str, int]]:
         return {

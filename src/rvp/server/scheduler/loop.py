@@ -102,10 +102,9 @@ class Scheduler:
             )
             # Planning took every proposal out of the fleet, also those that were then refused.
             await self.roster.refresh(tx, {item.machine_id for item in proposals})
-        for task_id in result.short_of_funds:
-            entries[task_id].not_before = tx.now + RETRY
         for task_id in result.placed:
             del entries[task_id]
         if result.short_of_funds:
+            self._backlog.defer_unfunded(result.short_of_funds, tx.now + RETRY)
             self._platform.bus.publish(QUEUE)  # The room that they were given is free for others.
         return result.short_of_funds

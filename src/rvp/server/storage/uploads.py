@@ -27,7 +27,8 @@ async def _reserve(tx: Transaction, account_id: str, scope: str, digest: str, si
     if used + max(size, LEAST_COUNTED_BYTES) > tx.settings.storage_quota:
         raise OverQuota(
             f"{format_size(size)} more would pass the storage quota of "
-            f"{format_size(tx.settings.storage_quota)} ({format_size(used)} is used); free some with `rvp image rm`"
+            f"{format_size(tx.settings.storage_quota)} ({format_size(used)} is used); "
+            "free some with `rvp image rm`"
         )
     key = new_key()
     await tx.run(
