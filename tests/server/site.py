@@ -110,6 +110,11 @@ class Site:
                     wake.clear()
                 await step()
 
+    async def flush(self):
+        """Only the step that stores heartbeats and departures."""
+        (step,) = (step for step, _, _ in self._steps if getattr(step, "__name__", "") == "flush")
+        await step()
+
     async def settle(self):
         """Agents report and the server takes its steps, until neither has anything new."""
         for agent in self.agents:

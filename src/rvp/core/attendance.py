@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from rvp.core.leases import RETURN_TIME
+from rvp.core.leases import OUTAGE, RETURN_TIME, silence_limit
 
 
 @dataclass(frozen=True)
@@ -11,6 +11,11 @@ class Attendance:
     online_since: datetime
     online_s: int = 0  # In all finished on-periods.
     losses: int = 0
+
+
+def noticed_late(last_seen_at: datetime, now: datetime) -> bool:
+    """A working server drops a silent link on time. If it did not, the silence may have been its own."""
+    return now - last_seen_at > silence_limit(busy=False) + OUTAGE
 
 
 def after_absence(

@@ -19,7 +19,9 @@ MAX_SETUP = timedelta(hours=2)
 
 MAX_RECONNECT_DELAY = timedelta(seconds=15)
 RETURN_TIME = 4 * MAX_RECONNECT_DELAY  # How long agents get to come back after an outage.
-OUTAGE = timedelta(seconds=5)  # A longer gap between the server's own checks means that it was down.
+# A longer gap between the server's own checks means that it was down. This and one heartbeat's period must
+# be less than MIN_GRACE, or a stall too short to be noticed could make a machine look silent.
+OUTAGE = timedelta(seconds=3)
 MASS_FAILURE_FLEET = 10
 # A busy machine has just fallen silent when its last heartbeat is between these ages.
 JUST_SILENT = (2 * BUSY_HEARTBEAT, timedelta(seconds=30))
@@ -107,7 +109,9 @@ def expiry(lease: Lease, now: datetime, *, online: bool, brake: Brake) -> Reason
         deadline = lease.placed_at + MAX_SETUP
     else:
         deadline = lease.meter_from + timedelta(milliseconds=lease.funded_ms)
-    return Reason.HOST_LOST if now >= min(deadline, lease.stop_at or deadline) + WIND_DOWN else None
+    # It could hand nothing in while the platform was away.
+    winds_down_from = max(min(deadline, lease.stop_at or deadline), brake.since)
+    return Reason.HOST_LOST if now >= winds_down_from + WIND_DOWN else None
 
 
 def is_mass_failure(*, online: int, just_lost: int) -> bool:

@@ -100,7 +100,8 @@ class Session:
 
     async def _serve(self, mailbox: Mailbox) -> None:
         while True:
-            if mailbox.take() or (self._phases and self._seen.at - self._pushed_at > RECHECK_BUSY):
+            busy = self._phases or (self._report and self._report.attempts)
+            if mailbox.take() or (busy and self._seen.at - self._pushed_at > RECHECK_BUSY):
                 await self._push()
             if report := self._report:
                 self._report = None

@@ -7,7 +7,7 @@ from datetime import datetime
 import msgspec
 from sqlalchemy import bindparam, select, update
 
-from rvp.core.attendance import Attendance, after_absence
+from rvp.core.attendance import Attendance, after_absence, noticed_late
 from rvp.core.hours import working_hours
 from rvp.core.leases import JUST_SILENT
 from rvp.protocol.link import Hello, Telemetry
@@ -100,7 +100,8 @@ async def disconnect(tx: Transaction, last: Sequence[Sighting]) -> None:
             "link": seen.link_id,
             "link_id": None,
             "last_seen_at": seen.at,
-            **dict.fromkeys(("leaving", "excused"), seen.leaving or seen.machine_id in off_duty),
+            "leaving": (gave_notice := seen.leaving or seen.machine_id in off_duty),
+            "excused": gave_notice or noticed_late(seen.at, tx.now),
         }
         for seen in last
     ]
