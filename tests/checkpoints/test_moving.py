@@ -160,3 +160,9 @@ def test_restoring_is_free_and_a_checkpoint_too_large_for_the_disk_is_named(flee
         waiting.cancel()
         assert (waiting.wait().state, waiting.info.cost) == ("cancelled", 0)
     until(lambda: not sandboxes.existing(), "the half-made sandbox to go")
+
+
+def test_a_working_folder_inside_the_checkpoint_is_restored(fleet):
+    job = fleet.submit("echo run >>runs; cat runs", workdir="/checkpoint/work")
+    assert job.wait().state == "succeeded"
+    assert list(job.rerun().logs(follow=True)) == ["run", "run"]

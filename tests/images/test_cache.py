@@ -5,7 +5,7 @@ import signal
 import ssl
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
@@ -19,6 +19,8 @@ from rvp.sandbox.images import (
     ScanRules,
     cache,
 )
+from rvp.sandbox.images import layer as layers
+from rvp.sandbox.images.orders import Order
 from tests.images.front import begin
 from tests.support.images import TestImage, layer
 
@@ -247,3 +249,28 @@ async def test_a_folder_in_use_or_of_a_newer_format_is_refused(new_store, tmp_pa
     (tmp_path / "other/format").write_text("2\n")
     with pytest.raises(ImageFetchError, match="newer RVP"):
         new_store()
+
+
+def test_layers_that_a_pull_still_needs_leave_no_room_for_the_next(tmp_path):
+    with closing(cache.Cache(tmp_path / "cache", 10 * MB)) as kept:
+        with kept.pinned(["layers/a"]):
+            with kept.reserved(9 * MB), kept.workspace() as folder:
+                kept.publish("layers/a", folder, cache.Record(9 * MB, [], []))
+            with pytest.raises(ImageFetchError, match="full of other images"), kept.reserved(9 * MB):
+                pass
+        with kept.reserved(9 * MB):
+            assert kept.record("layers/a") is None
+
+
+async def test_empty_files_count_against_the_cache(new_store, pull):
+    image = TestImage([layer({f"empty{number}": "" for number in range(1000)})])
+    with pytest.raises(ImageFetchError, match="cache can spare"):
+        await pull(image, new_store(max_bytes=10 * MB))
+
+
+def test_a_worker_stops_when_others_have_taken_the_disk_that_it_was_promised(monkeypatch):
+    budget = layers.Budget(Order("unpack", "/", [], 100 * MB, 100 * MB, 100, 0, ""))
+    budget.add_read(MB)
+    monkeypatch.setattr(layers, "MIN_FREE_DISK_BYTES", shutil.disk_usage("/").total + 1)
+    with pytest.raises(ImageFetchError, match="disk can spare"):
+        budget.add_read(MB)

@@ -1,5 +1,6 @@
 """Each limit stops a job that exceeds it, and the same job succeeds under a higher one."""
 
+import errno
 import os
 import re
 from contextlib import suppress
@@ -9,8 +10,9 @@ import psutil
 import pytest
 
 from rvp.core.kinds import Isolation
-from rvp.sandbox import cgroups
+from rvp.sandbox import cgroups, launch, seccomp
 from rvp.sandbox.cgroups import Cgroup
+from rvp.sandbox.events import FileWatcher
 from rvp.sandbox.layout import Layout
 from rvp.sandbox.spec import StartError
 from tests.sandbox.traces import until
@@ -141,3 +143,29 @@ async def test_a_limit_too_small_to_start_in_is_the_jobs_fault(host, tier, rootf
 async def test_too_little_memory_for_gvisor_itself_is_not_the_machines_fault(host, rootfs):
     with pytest.raises(StartError, match="too few to start"):
         await finish(await host.start(job(rootfs, Isolation.GVISOR, memory_bytes=6 * MIB)))
+
+
+async def test_a_container_job_cannot_use_up_the_hosts_inotify_instances(host, rootfs, monkeypatch):
+    script = "cat /proc/sys/user/max_inotify_instances; echo 99 >/proc/sys/user/max_inotify_instances || true"
+    script += "; cat /proc/sys/user/max_inotify_instances"
+    assert (await run(host, job(rootfs, Isolation.CONTAINER, script))).text.split() == ["4", "4"]
+
+    monkeypatch.setattr(launch, "INOTIFY_LIMITS", {"watches": 1})
+    assert int((await run(host, job(rootfs, Isolation.CONTAINER, script))).text.split()[0]) > 128
+
+
+async def test_output_is_followed_on_a_host_with_no_inotify_watch_to_spare(host, rootfs, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "no watch")
+
+    monkeypatch.setattr(FileWatcher, "on_next_write", refuse)
+    sandbox = await host.start(job(rootfs, Isolation.CONTAINER, "sleep 0.5; echo late; sleep 600"))
+    assert await until_printed(sandbox, b"late")
+
+
+async def test_a_container_job_cannot_let_its_crashes_reach_the_hosts_handler(host, rootfs, monkeypatch):
+    script = "ulimit -c 0 && ulimit -n 99 && awk '/core file|open files/ {print $(NF-2)}' /proc/self/limits"
+    assert (await run(host, job(rootfs, Isolation.CONTAINER, script))).text.split() == ["1", "99"]
+
+    monkeypatch.setattr(seccomp, "_keep_core_limit", lambda: [seccomp._allow("setrlimit prlimit64")])
+    assert (await run(host, job(rootfs, Isolation.CONTAINER, script))).text.split() == ["0", "99"]

@@ -27,10 +27,12 @@ from rvp.sandbox.process import Process, check_program, make_workdir, plan_proce
 from rvp.sandbox.record import FORMAT, Record, boot_id, save_record
 from rvp.sandbox.runtimes import Runtime, choose_runtime
 from rvp.sandbox.spec import SandboxError, SandboxSpec, StartError
+from rvp.sandbox.tools import find_tool, run_tool
 from rvp.sandbox.users import check_account_files
 
 MIN_MEMORY_BYTES = 6 * 1024 * 1024
 MIN_PROCESSES = 16
+INOTIFY_LIMITS = {"instances": 4, "watches": 2048}
 # gVisor crashes when the host refuses it a thread, so there RLIMIT_NPROC is the limit that a job meets,
 # and the cgroup's is a backstop with room for the host threads behind each of the job's processes.
 _GVISOR_TASKS_EACH, _GVISOR_OWN_TASKS = 4, 512
@@ -75,9 +77,10 @@ async def launch(
     process, ids = planning.result()
     formatting.result()
     runtime = choose_runtime(spec, place, ids.first_host_id, netstack=netstack)
-    await to_the_end(asyncio.to_thread(_make_bundle, spec, place, process, ids, gpus))
-    if restore:
+    await to_the_end(asyncio.to_thread(disk.mount_root, place, spec.rootfs, ids))
+    if restore:  # First, since the working folder or the command may lie in /checkpoint.
         await restore(place.checkpoint, ids)
+    await to_the_end(asyncio.to_thread(_make_bundle, spec, place, process, ids, gpus))
     try:
         return await _run(spec, place, uplink, runtime, process, ids)
     except SandboxError:
@@ -102,7 +105,6 @@ def _reserve(spec: SandboxSpec, place: Place) -> tuple[Process, IdMap]:
 
 
 def _make_bundle(spec: SandboxSpec, place: Place, process: Process, ids: IdMap, gpus: Passthrough) -> None:
-    disk.mount_root(place, spec.rootfs, ids)
     tree = JobTree(place.rootfs, ids.first_host_id)
     try:
         tree.put_file("/etc/hostname", f"{spec.id}\n")
@@ -134,6 +136,7 @@ async def _run(
         _offer_to_oom_killer(Cgroup(place.name))
     else:
         _share_streams(pid)
+        await _limit_inotify(pid)
     network = None
     if spec.network is Network.INTERNET:
         network = await uplink.attach(spec.id, pid, bandwidth_bps=spec.limits.bandwidth_bps)
@@ -166,6 +169,17 @@ def _offer_to_oom_killer(job: Cgroup) -> None:
     for pid in job.pids():
         with suppress(FileNotFoundError, ProcessLookupError):
             Path(f"/proc/{pid}/oom_score_adj").write_text(str(OOM_SCORE_ADJ))
+
+
+async def _limit_inotify(pid: int) -> None:
+    """The kernel charges a user namespace's use to its maker too, so a job could use up the host root's."""
+    script = " && ".join(
+        f"echo {most} >/proc/sys/user/max_inotify_{name}" for name, most in INOTIFY_LIMITS.items()
+    )
+    nsenter = find_tool("nsenter", package="util-linux")
+    status, output = await run_tool([nsenter, "--user", f"--target={pid}", "/bin/sh", "-c", script])
+    if status != 0:
+        raise SandboxError(f"Could not limit the job's use of inotify: {output.strip()}.")
 
 
 def _share_streams(pid: int) -> None:

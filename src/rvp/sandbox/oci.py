@@ -81,6 +81,8 @@ def _process(spec: SandboxSpec, process: Process, gpus: Passthrough) -> dict[str
     }
     if spec.isolation is Isolation.GVISOR:
         rlimits["NPROC"] = spec.limits.processes
+    else:  # The host's root is charged for these too.
+        rlimits["SIGPENDING"] = _within_own_limit("SIGPENDING", spec.limits.processes)
     return {
         "args": process.args,
         "env": [f"{name}={value}" for name, value in gpus.environment(process.env).items()],

@@ -21,6 +21,7 @@ from rvp.sandbox.spec import Exit, Output, SandboxError, Usage
 
 SAVE_RUN_TIME_EVERY_S = 30
 KILL_PATIENCE_S = 5  # How long the runtime gets to deliver SIGKILL before the host does it.
+_POLL_S = 0.2
 _KILLED = 128 + 9
 _DEAF_LOOKS, _DEAF_LOOK_EVERY_S = 3, 0.03
 
@@ -118,8 +119,10 @@ class Sandbox:
         """Returns when there is output after `cursor`, or when there never will be."""
         while not self._ending.done():
             changed = self._changed
-            with suppress(FileNotFoundError):  # Lost in a power cut; the job's end follows.
+            try:
                 self._watcher.on_next_write(self._log.file, self._wake)
+            except OSError:  # The host has no watch to spare, or the log was lost in a power cut.
+                asyncio.get_running_loop().call_later(_POLL_S, self._wake)
             if await asyncio.to_thread(self._log.has_more, cursor):
                 return
             await changed.wait()

@@ -33,9 +33,8 @@ _ALLOWED = {
     """,
     "processes": """
         arch_prctl execve execveat exit exit_group fork get_robust_list getpgid getpgrp getpid getppid
-        getrlimit getrusage getsid gettid pidfd_open prctl prlimit64 process_vm_readv process_vm_writev
-        restart_syscall rseq seccomp set_robust_list set_tid_address setpgid setrlimit setsid vfork wait4
-        waitid
+        getrlimit getrusage getsid gettid pidfd_open prctl process_vm_readv process_vm_writev
+        restart_syscall rseq seccomp set_robust_list set_tid_address setpgid setsid vfork wait4 waitid
     """,
     "scheduling": """
         getcpu getpriority ioprio_get sched_get_priority_max sched_get_priority_min sched_getaffinity
@@ -81,6 +80,7 @@ _PERSONALITIES = (
     0xFFFFFFFF,
 )  # Plain Linux, the same without ASLR (for debuggers), and the query.
 _IOPRIO_CLASS_MASK, _IOPRIO_CLASS_IDLE = 0xE000, 0x6000
+_RLIMIT_CORE, _RLIMIT_COUNT = 4, 16
 _PTRACE_SETOPTIONS, _PTRACE_O_TRACESECCOMP = 0x4200, 0x80
 _PTRACE_QUERIES = (0x4201, 0x4202, 0x4203, 0x4204, 0x4205)
 
@@ -103,16 +103,33 @@ def seccomp_profile(isolation: Isolation) -> dict[str, Any]:
     audit = (_equal(0, _AF_NETLINK), _equal(2, _NETLINK_AUDIT))
     if isolation is Isolation.CONTAINER:
         rules += [_allow("ptrace"), _refuse("socket", errno.EPROTONOSUPPORT, *audit)]
+        rules += _keep_core_limit()
         return {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": errno.ENOSYS, "syscalls": rules}
     # runsc turns every errno into EPERM, on which glibc does not fall back and cannot start a thread.
     # "Ask the tracer" gives ENOSYS when no tracer listens, so ptrace may do all but listen.
     rules += [
         _allow("socket", *audit),  # gVisor is such a kernel.
+        _allow("setrlimit prlimit64"),
         _allow("ptrace", {"index": 0, "op": "SCMP_CMP_LT", "value": _PTRACE_SETOPTIONS}),
         _allow("ptrace", _masked(3, _PTRACE_O_TRACESECCOMP, 0)),
         *(_allow("ptrace", _equal(0, request)) for request in _PTRACE_QUERIES),
     ]
     return {"defaultAction": "SCMP_ACT_TRACE", "syscalls": rules}
+
+
+def _keep_core_limit() -> list[dict[str, Any]]:
+    """At any other limit, even 0, a crash would start the host's handler as root.
+
+    A change seems to succeed, since programs that guard secrets abort if they cannot turn dumps off.
+    """
+    others = [resource for resource in range(_RLIMIT_COUNT) if resource != _RLIMIT_CORE]
+    return [
+        *(_allow("setrlimit", _equal(0, resource)) for resource in others),
+        *(_allow("prlimit64", _equal(1, resource)) for resource in others),
+        _allow("prlimit64", _equal(1, _RLIMIT_CORE), _equal(2, 0)),
+        _refuse("prlimit64", 0, _equal(1, _RLIMIT_CORE), {"index": 2, "op": "SCMP_CMP_NE", "value": 0}),
+        _refuse("setrlimit", 0, _equal(0, _RLIMIT_CORE)),
+    ]
 
 
 def _allow(names: str, *conditions: dict[str, Any]) -> dict[str, Any]:

@@ -24,11 +24,10 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from rvp.sandbox.images.errors import ImageFetchError
-from rvp.sandbox.images.orders import Match
+from rvp.sandbox.images.orders import MIN_FREE_DISK_BYTES, Match
 from rvp.sandbox.images.processes import remove_trees
 
 FORMAT = "1"
-MIN_FREE_DISK_BYTES = 512 * 1024**2
 MAX_SCOPES = 64
 MAX_MANIFESTS = 16
 MAX_VERDICTS = 4
@@ -158,6 +157,8 @@ class Cache:
         self._arriving_bytes += size_bytes
         try:
             self.trim()
+            if self._size_bytes(self._records) + self._arriving_bytes > self._capacity_bytes():
+                raise ImageFetchError("This machine's cache is full of other images that are on their way.")
             yield
         finally:
             self._arriving_bytes -= size_bytes

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import shutil
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import zstandard
 
 from rvp.core import oci
 from rvp.sandbox.images.errors import ImageError, ImageFetchError
-from rvp.sandbox.images.orders import Order
+from rvp.sandbox.images.orders import MIN_FREE_DISK_BYTES, Order
 
 MAX_HEADER_BYTES = 128 * 1024
 BLOCK_BYTES = 4096
@@ -42,6 +43,9 @@ class Budget:
     def add_read(self, size_bytes: int) -> None:
         self._read_bytes += size_bytes
         self._check_size(self._read_bytes)
+        # Other workers were promised the same room. The root is the folder that this one writes to.
+        if shutil.disk_usage("/").free < MIN_FREE_DISK_BYTES:
+            raise ImageFetchError("It expands past what this machine's disk can spare.")
 
     def _check_size(self, size_bytes: int) -> None:
         if size_bytes > self._order.max_bytes:

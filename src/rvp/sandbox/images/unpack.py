@@ -22,6 +22,7 @@ _WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 _CAPABILITIES = "security.capability"
 _RESERVED_XATTRS = ("user.overlay.", "user.fuseoverlayfs.", "user.gvisor.")
+_BYTES_PER_INODE = 16 * 1024  # As ext4 has them by default.
 _MAX_MTIME_S = 2**33
 
 
@@ -45,8 +46,11 @@ class Tree:
                 raise ImageError(f"has an invalid entry, {member.name[:200]!r}") from None
 
     def finish(self) -> int:
-        """Give folders their times, which every change inside them has moved. Returns the bytes on disk."""
-        size_bytes = BLOCK_BYTES
+        """Give folders their times, which every change inside them has moved.
+
+        Returns the bytes on disk, or more for a tree of empty files, which would use up the inodes first.
+        """
+        size_bytes, inodes = BLOCK_BYTES, 1
         linked: set[int] = set()
         folders = ["/"]
         while folders:
@@ -61,9 +65,10 @@ class Tree:
                     elif status.st_nlink > 1:
                         linked.add(status.st_ino)
                     size_bytes += status.st_blocks * 512
+                    inodes += 1
             mtime_ns = self._folder_mtimes_ns.get(folder, 0)
             os.utime(folder, ns=(mtime_ns, mtime_ns))
-        return size_bytes
+        return max(size_bytes, inodes * _BYTES_PER_INODE)
 
     def _apply_member(self, layer: LayerReader, member: tarfile.TarInfo) -> None:
         folder, name = posixpath.split(_absolute(member.name))

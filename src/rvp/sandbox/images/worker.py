@@ -116,6 +116,11 @@ def _check(result: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
     # An orderly shutdown may make libc load its unwinder, and it would look for that inside the image.
-    os._exit(0)
+    try:
+        main()
+        os._exit(0)
+    except BaseException as failure:
+        os.write(2, f"{failure!r}\n".encode(errors="replace"))
+    finally:
+        os._exit(1)
