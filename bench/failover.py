@@ -19,7 +19,7 @@ from pathlib import Path
 from rvp.core.leases import BUSY_HEARTBEAT
 from rvp.sdk.log_stream import Output
 from tests.support.images import TestImage, busybox_layer
-from tests.support.platform import Dev, running_dev, until
+from tests.support.platform import Dev, running_dev
 
 TARGET_S = 8
 SCRIPT = 'echo up; [ "$RVP_ATTEMPT" != 1 ] || sleep 1000'
@@ -42,13 +42,13 @@ def one_move_s(dev: Dev, after_s: float) -> float:
 
     ended = job.wait()
     assert [attempt.reason for attempt in ended.attempts] == ["host_lost", "exited"], ended
-    until(lambda: dev.client("provider").machine(machine).state == "online", "the machine to return")
+    dev.client("provider").pause_machine(machine)  # Lost again and again, it would be set aside.
     return taken_s
 
 
 def main(rounds: int) -> bool:
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-    with tempfile.TemporaryDirectory() as folder, running_dev(folder, "--agents=3") as dev:
+    with tempfile.TemporaryDirectory() as folder, running_dev(folder, f"--agents={rounds + 1}") as dev:
         archive = TestImage([busybox_layer()]).write_docker_archive(Path(folder) / "busybox.tar")
         dev.client().push_image("busybox", archive)
         # Spread over the heartbeat's period; the worst moment is just after one.
@@ -63,5 +63,5 @@ def main(rounds: int) -> bool:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Exits with 1 if any move misses the target.")
-    parser.add_argument("--rounds", type=int, default=10, choices=range(1, 101), metavar="N")
+    parser.add_argument("--rounds", type=int, default=10, choices=range(1, 21), metavar="N")
     sys.exit(0 if main(parser.parse_args().rounds) else 1)

@@ -41,3 +41,11 @@ def test_the_brake_gives_a_silent_machine_time_to_return():
     assert expiry(RUNNING, end - TICK, online=False, brake=LONG_AGO) is Reason.HOST_LOST
     assert expiry(RUNNING, end - TICK, online=False, brake=brake) is None
     assert expiry(RUNNING, end, online=False, brake=brake) is Reason.HOST_LOST
+
+
+def test_endless_mass_failures_delay_a_move_only_so_long():
+    def expiry_at(now):
+        return expiry(RUNNING, now, online=False, brake=Brake(LONG_AGO.since, mass_failure_at=now))
+
+    assert expiry_at(START + leases.MAX_MASS_FAILURE_SHIELD - TICK) is None
+    assert expiry_at(START + leases.MAX_MASS_FAILURE_SHIELD) is Reason.HOST_LOST

@@ -23,6 +23,7 @@ RETURN_TIME = 4 * MAX_RECONNECT_DELAY  # How long agents get to come back after 
 # be less than MIN_GRACE, or a stall too short to be noticed could make a machine look silent.
 OUTAGE = timedelta(seconds=3)
 MASS_FAILURE_FLEET = 10
+MAX_MASS_FAILURE_SHIELD = 3 * RETURN_TIME
 # A busy machine has just fallen silent when its last heartbeat is between these ages.
 JUST_SILENT = (2 * BUSY_HEARTBEAT, timedelta(seconds=30))
 
@@ -55,10 +56,17 @@ class Lease:
 class Brake:
     """Set after an outage of ours or a mass failure: who has not been heard since gets time to return."""
 
-    since: datetime
+    since: datetime  # The end of our last outage.
+    mass_failure_at: datetime | None = None
+
+    @property
+    def latest(self) -> datetime:
+        return max(self.since, self.mass_failure_at or self.since)
 
     def shields(self, lease: Lease, now: datetime) -> bool:
-        return lease.heard_at <= self.since and now < self.since + RETURN_TIME
+        # Anyone with enough machines can stage mass failures, so those delay a move only for so long.
+        at = self.latest if now - lease.heard_at < MAX_MASS_FAILURE_SHIELD else self.since
+        return lease.heard_at <= at and now < at + RETURN_TIME
 
 
 def silence_limit(*, busy: bool) -> timedelta:
@@ -111,7 +119,11 @@ def expiry(lease: Lease, now: datetime, *, online: bool, brake: Brake) -> Reason
         deadline = lease.meter_from + timedelta(milliseconds=lease.funded_ms)
     # It could hand nothing in while the platform was away.
     winds_down_from = max(min(deadline, lease.stop_at or deadline), brake.since)
-    return Reason.HOST_LOST if now >= winds_down_from + WIND_DOWN else None
+    if now < winds_down_from + WIND_DOWN:
+        return None
+    # A renter's own registry can trickle for ever, so that must use up a try and blame no machine.
+    still_pulling = lease.phase is Phase.PREPARING and not lease.stop_at
+    return Reason.IMAGE_UNAVAILABLE if still_pulling else Reason.HOST_LOST
 
 
 def is_mass_failure(*, online: int, just_lost: int) -> bool:

@@ -33,14 +33,15 @@ MAX_GPUS = 16
 MAX_STRINGS = 1000  # Arguments, and variables.
 MAX_STRING_BYTES = 128_000  # Linux refuses an argument or variable of 128 KiB.
 MAX_COMMAND_BYTES = 256 * 1024  # All arguments and variables together.
+MAX_SPLIT_CHARS = 16 * 1024  # shlex takes quadratic time.
 
 
 def _split(value: object) -> object:
     """A command given as one text is split as a shell would, but runs without one."""
     if not isinstance(value, str):
         return value
-    if len(value) > MAX_COMMAND_BYTES:
-        raise InvalidInputError(f"is longer than {format_size(MAX_COMMAND_BYTES)}")
+    if len(value) > MAX_SPLIT_CHARS:
+        raise InvalidInputError(f"is longer than {MAX_SPLIT_CHARS} characters; give a list of arguments")
     try:
         return shlex.split(value)
     except ValueError as error:

@@ -123,6 +123,7 @@ async def _api(
     config = uvicorn.Config(
         create_api(platform, scheduler.roster, closing),
         lifespan="off",
+        http="h11",  # The other parser keeps a request's headers without any limit.
         ws="none",
         log_config=None,
         access_log=False,

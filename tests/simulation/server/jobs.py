@@ -69,7 +69,7 @@ def end_as_reported(server, attempt, status):
 
 def end_unreported(server, attempt, reason):
     if not attempt.reason:
-        _end(server, attempt, reason, AttemptStatus(attempt.id, Phase.ENDED))
+        _end(server, attempt, reason, AttemptStatus(attempt.id, Phase.ENDED, transient=True))
 
 
 def _end(server, attempt, reason, status):

@@ -14,25 +14,25 @@ class Sweeper:
     def expire_leases(self):
         now = self._time.now
         if now - self._swept_at > leases.OUTAGE:
-            self._engage_brake(self._swept_at, "brake after a stall")
+            self._engage(Brake(now), self._swept_at, "brake after a stall")
         self._swept_at = now
         if self._is_mass_failure(now):
-            self._engage_brake(now - JUST_SILENT[1], "brake on mass failure")
-        if now - self._brake.since < RETURN_TIME:
-            self._excuse_absent(self._trouble_began - JUST_SILENT[1], self._brake.since)
+            self._engage(Brake(self._brake.since, now), now - JUST_SILENT[1], "brake on mass failure")
+        if now - self._brake.latest < RETURN_TIME:
+            self._excuse_absent(self._trouble_began - JUST_SILENT[1], self._brake.latest)
         for attempt in list(self._store.live.values()):
             online = bool(attempt.machine.link_id)
             if reason := leases.expiry(attempt.lease, now, online=online, brake=self._brake):
                 self._time.tell(attempt.job.id, "lease expired" + " on a linked machine" * online, attempt.id)
                 jobs.end_unreported(self._server, attempt, reason)
 
-    def _engage_brake(self, began, kind):
+    def _engage(self, brake, began, kind):
         now = self._time.now
-        if now - self._brake.since > leases.OUTAGE:
+        if now - self._brake.latest > leases.OUTAGE:
             self._time.tell("platform", kind)
-        if now - self._brake.since > RETURN_TIME:
+        if now - self._brake.latest > RETURN_TIME:
             self._trouble_began = began
-        self._brake = Brake(now)
+        self._brake = brake
 
     def _is_mass_failure(self, now):
         newest, oldest = now - JUST_SILENT[0], now - JUST_SILENT[1]

@@ -29,6 +29,9 @@ class BlobStore:
         for prefix in range(256):
             (self._root / f"{prefix:02x}").mkdir(exist_ok=True)
 
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._root).free
+
     def _path(self, key: str) -> Path:
         return self._root / key[:2] / key
 

@@ -24,6 +24,7 @@ from rvp.server.jobs.tables import attempts, jobs, tasks
 from rvp.server.machines.records import conduct_of, lock_machines
 from rvp.server.machines.tables import machines
 from rvp.server.platform import Record, Transaction
+from rvp.server.storage.checkpoints import drop_unfinished
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,13 @@ async def end_unreported(
     """Ends an attempt at its last confirmation, if `judge(attempt, machine)`, under the lock, says why."""
     locked = await _lock(tx, attempt_id)
     if locked and (reason := judge(locked.attempt, locked.machines[locked.attempt.machine_id])):
-        await _end(tx, locked, reason, AttemptStatus(attempt_id, Phase.ENDED))
+        await _end(tx, locked, reason, AttemptStatus(attempt_id, Phase.ENDED, transient=True))
 
 
 async def _end(tx: Transaction, locked: _Locked, reason: Reason, status: AttemptStatus) -> None:
     attempt = locked.attempt
     await charges.settle(tx, attempt, final=True)
+    await drop_unfinished(tx, attempt.task_id)
     await tx.run(
         update(attempts)
         .where(attempts.c.id == attempt.id)

@@ -62,15 +62,16 @@ class Sweeper:
     def _note_progress(self) -> None:
         now = self._platform.clock()
         if abs(now - self._swept_at) > OUTAGE:
-            self._engage_brake(min(self._swept_at, now), now, "the server was stalled or had no database")
+            began = min(self._swept_at, now)
+            self._engage(Brake(now), began, "the server was stalled or had no database")
         self._swept_at = now
 
-    def _engage_brake(self, began: datetime, now: datetime, cause: str) -> None:
-        if now - self._brake.since > OUTAGE:
+    def _engage(self, brake: Brake, began: datetime, cause: str) -> None:
+        if brake.latest - self._brake.latest > OUTAGE:
             log.warning("%s; silent machines get %d s to return", cause, RETURN_TIME.total_seconds())
-        if now - self._brake.since > RETURN_TIME:
+        if brake.latest - self._brake.latest > RETURN_TIME:
             self._trouble_began = began
-        self._brake = Brake(now)
+        self._brake = brake
 
     async def _watch_for_trouble(self, tx: Transaction) -> None:
         """Idle machines are found silent later than busy ones, so the busy and the fleet are both counted."""
@@ -101,6 +102,7 @@ class Sweeper:
             mass_failure = leases.is_mass_failure(online=fleet[0], just_lost=fleet[1])
         self._note_progress()
         if mass_failure:
-            self._engage_brake(oldest, self._swept_at, "most of the fleet fell silent at once")
-        if tx.now - self._brake.since < RETURN_TIME:
-            await excuse_absent(tx, self._trouble_began, self._brake.since)
+            brake = Brake(self._brake.since, mass_failure_at=self._swept_at)
+            self._engage(brake, oldest, "most of the fleet fell silent at once")
+        if tx.now - self._brake.latest < RETURN_TIME:
+            await excuse_absent(tx, self._trouble_began, self._brake.latest)

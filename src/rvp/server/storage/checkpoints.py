@@ -99,6 +99,11 @@ async def make_room(tx: Transaction, attempt: Record, digest: str, size: int) ->
         raise TooLarge("the files of the unfinished snapshot take more than the job's disk")
 
 
+async def drop_unfinished(tx: Transaction, task_id: int) -> None:
+    """For an attempt's end: its uploads that no snapshot names stop counting against the quota."""
+    await holdings.expire(tx, _waiting_files(task_id))
+
+
 async def latest(tx: Transaction, task_id: int) -> bytes:
     if snapshot := await tx.value(select(checkpoints.c.snapshot).where(checkpoints.c.task_id == task_id)):
         return bytes(snapshot)

@@ -8,9 +8,9 @@ from sqlalchemy import delete, func, insert, select, update
 
 from rvp.core.errors import InvalidInputError
 from rvp.core.image_reference import check_digest
-from rvp.core.units import KIB, format_size
+from rvp.core.units import GIB, KIB, format_size
 from rvp.server.billing.ledger import lock_balance
-from rvp.server.infra.blobs import new_key
+from rvp.server.infra.blobs import BlobStore, new_key
 from rvp.server.infra.schema import total
 from rvp.server.platform import Platform, Transaction
 from rvp.server.refusals import Conflict, OverQuota
@@ -19,6 +19,7 @@ from rvp.server.storage.tables import blobs
 
 UNUSED_LIFE = timedelta(hours=24)  # For an upload that nothing has come to hold.
 LEAST_COUNTED_BYTES = 4 * KIB  # So that the quota also bounds the number of blobs.
+DISK_RESERVE_BYTES = GIB  # Uploads leave this for the database and the logs.
 
 
 async def _reserve(tx: Transaction, account_id: str, scope: str, digest: str, size: int) -> str:
@@ -59,6 +60,13 @@ async def _verified(chunks: AsyncIterable[bytes], digest: str, size: int) -> Asy
         )
 
 
+async def _while_there_is_room(chunks: AsyncIterable[bytes], store: BlobStore) -> AsyncIterator[bytes]:
+    async for chunk in chunks:
+        if store.free_bytes() < DISK_RESERVE_BYTES:
+            raise OverQuota("the platform's storage is full; tell its admin")
+        yield chunk
+
+
 async def receive(
     platform: Platform,
     account_id: str,
@@ -78,7 +86,7 @@ async def receive(
             await check_room(tx, size)
         key = await _reserve(tx, account_id, scope, digest, size)
     try:
-        await platform.blobs.put(key, _verified(chunks, digest, size))
+        await platform.blobs.put(key, _verified(_while_there_is_room(chunks, platform.blobs), digest, size))
     except BaseException:
         async with platform.begin() as tx:
             await tx.run(delete(blobs).where(blobs.c.key == key))
