@@ -256,7 +256,7 @@ def test_layers_that_a_pull_still_needs_leave_no_room_for_the_next(tmp_path):
         with kept.pinned(["layers/a"]):
             with kept.reserved(9 * MB), kept.workspace() as folder:
                 kept.publish("layers/a", folder, cache.Record(9 * MB, [], []))
-            with pytest.raises(ImageFetchError, match="full of other images"), kept.reserved(9 * MB):
+            with pytest.raises(ImageFetchError, match="cache can spare"), kept.reserved(9 * MB):
                 pass
         with kept.reserved(9 * MB):
             assert kept.record("layers/a") is None

@@ -152,13 +152,12 @@ class Cache:
 
     @contextmanager
     def reserved(self, size_bytes: int) -> Iterator[None]:
-        """Make room for a download."""
-        self.check_room(self._arriving_bytes + size_bytes)
+        """Make room for a download. The layers that pulls under way have fetched cannot be evicted."""
+        fetched_bytes = self._size_bytes(key for key in self._pins if key.startswith("layers/"))
+        self.check_room(fetched_bytes + self._arriving_bytes + size_bytes)
         self._arriving_bytes += size_bytes
         try:
             self.trim()
-            if self._size_bytes(self._records) + self._arriving_bytes > self._capacity_bytes():
-                raise ImageFetchError("This machine's cache is full of other images that are on their way.")
             yield
         finally:
             self._arriving_bytes -= size_bytes
