@@ -73,6 +73,16 @@ async def test_the_environment_is_the_defaults_then_the_images_then_the_renters(
     assert seen == defaults | {"A": "image", "B": "x y", "EMPTY": "", "ЮНИКОД": "да"}
 
 
+async def test_only_a_large_gvisor_job_keeps_freed_memory_and_it_may_opt_out(host, tier, rootfs):
+    async def tunables(**changes):
+        spec = job(rootfs, tier, "echo $GLIBC_TUNABLES", memory_bytes=1024**3, **changes)
+        return (await run(host, spec)).text
+
+    assert ("trim_threshold" in await tunables()) == (tier is Isolation.GVISOR)
+    assert await tunables(image=ImageDefaults(env=("GLIBC_TUNABLES=own",))) == "own"
+    assert await tunables(env={"GLIBC_TUNABLES": ""}) == ""
+
+
 @pytest.mark.parametrize(
     ("user", "ids"), [("1000", "1000 1000 44"), ("1000660000:70000", "1000660000 70000")]
 )

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -26,12 +27,14 @@ from rvp.sandbox.output import log_cap_bytes
 from rvp.sandbox.process import Process, check_program, make_workdir, plan_process
 from rvp.sandbox.record import FORMAT, Record, boot_id, save_record
 from rvp.sandbox.runtimes import Runtime, choose_runtime
-from rvp.sandbox.spec import SandboxError, SandboxSpec, StartError
+from rvp.sandbox.spec import ImageDefaults, SandboxError, SandboxSpec, StartError
 from rvp.sandbox.tools import find_tool, run_tool
 from rvp.sandbox.users import check_account_files
 
 MIN_MEMORY_BYTES = 6 * 1024 * 1024
 MIN_PROCESSES = 16
+KEEP_FREED_MEMORY = "GLIBC_TUNABLES=glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=67108864"
+MIN_TUNED_MEMORY_BYTES = 1024**3  # A smaller job may need that memory back.
 INOTIFY_LIMITS = {"instances": 4, "watches": 2048}
 # gVisor crashes when the host refuses it a thread, so there RLIMIT_NPROC is the limit that a job meets,
 # and the cgroup's is a backstop with room for the host threads behind each of the job's processes.
@@ -91,8 +94,15 @@ async def launch(
         raise
 
 
+def _tuned_defaults(spec: SandboxSpec) -> ImageDefaults:
+    """Under gVisor the first touch of a page is slow, so glibc is told to keep what a job frees."""
+    if spec.isolation is Isolation.GVISOR and spec.limits.memory_bytes >= MIN_TUNED_MEMORY_BYTES:
+        return replace(spec.image, env=(KEEP_FREED_MEMORY, *spec.image.env))
+    return spec.image
+
+
 def _reserve(spec: SandboxSpec, place: Place) -> tuple[Process, IdMap]:
-    process = plan_process(JobTree(spec.rootfs), spec.image, spec.command, hostname=spec.id)
+    process = plan_process(JobTree(spec.rootfs), _tuned_defaults(spec), spec.command, hostname=spec.id)
     ids = IdMap.covering(claim_range(place.name), [process.user.uid, *process.user.groups])
     max_tasks = spec.limits.processes
     if spec.isolation is Isolation.GVISOR:
